@@ -1,0 +1,1 @@
+//! Tensors, operators, plans, programs, devices and the checker.

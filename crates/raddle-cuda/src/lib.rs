@@ -1,0 +1,1 @@
+//! The CUDA driver, run-time compilation and the shared device headers.

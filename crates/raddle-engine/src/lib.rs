@@ -1,0 +1,1 @@
+//! Text generation: tokenizer, chat templates, caches and the step loop.

@@ -1,0 +1,1 @@
+//! Timing of kernels against the measured limits of the hardware.

@@ -1,0 +1,1 @@
+//! Fast language-model inference on GPUs and CPUs.
