@@ -1,1 +1,20 @@
 //! The CUDA driver, run-time compilation and the shared device headers.
+//!
+//! The driver and NVRTC are loaded when they are first needed, so that one build runs with and without them.
+
+pub mod compiler;
+mod driver;
+mod error;
+mod info;
+
+pub use driver::{Function, Gpu, Graph, KernelLaunch, Memory, Readback};
+pub use error::CudaError;
+pub use info::GpuInfo;
+
+macro_rules! headers {
+    ($($name:literal),+) => { &[$(($name, include_str!(concat!("../include/", $name)))),+] };
+}
+
+/// The device headers that every kernel may include, by name. All inline PTX lives in them.
+pub const HEADERS: &[(&str, &str)] =
+    headers!("async_copy.cuh", "launch.cuh", "mma.cuh", "numbers.cuh", "reduce.cuh");

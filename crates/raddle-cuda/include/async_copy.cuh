@@ -1,0 +1,31 @@
+// Copies from global to shared memory that run while the thread goes on, and prefetches.
+#pragma once
+#include "numbers.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Starts a copy of 16 aligned bytes. If `valid` is false, it reads nothing and writes zeros.
+DEVICE void copy_async(u32 destination, const void* source, bool valid) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+// Brings eight 16-bit elements to shared memory; those from `valid` on become zero. Without ALIGNED (see
+// `load_vector`) the copy is made at once, through registers.
+template <bool ALIGNED, class T> DEVICE void stage_vector(T* destination, const T* source, int valid) {
+    static_assert(sizeof(T) == 2, "eight elements must make 16 bytes");
+    if constexpr (ALIGNED) copy_async(shared_address(destination), source, valid > 0);
+    else *reinterpret_cast<Vector<T, 8>*>(destination) = load_vector<8, false>(source, valid);
+}
+
+// Closes a group of this thread's copies. An empty group counts too.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's groups are in flight. Other threads need a barrier as well.
+template <int PENDING> DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Asks for a line to be brought into L2. It reads no value, so it may come before a dependent launch's wait.
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -1,0 +1,86 @@
+// Number types, their conversions, and vectors of them. Kernels use no toolkit headers.
+#pragma once
+
+using i32 = int;
+using i64 = long long;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using f32 = float;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+#define DEVICE __device__ __forceinline__
+
+template <class A, class B> constexpr bool same_type = false;
+template <class A> constexpr bool same_type<A, A> = true;
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+DEVICE float infinity() { return __int_as_float(0x7f800000); }
+DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+
+__host__ __device__ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+// 2^x to two units in the last place. It flushes subnormals, and maps -inf to 0.
+DEVICE float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+DEVICE float widen(float value) { return value; }
+DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+DEVICE float widen(f16 value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+// Rounds to the nearest T, ties to even.
+template <class T> DEVICE T narrow(float value) {
+    T rounded;
+    if constexpr (same_type<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    else if constexpr (same_type<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    else rounded = value;
+    return rounded;
+}
+
+// Rounds two values into one register of a 16-bit type; `low` comes first in memory.
+template <class T> DEVICE u32 pack(float low, float high) {
+    static_assert(sizeof(T) == 2, "only 16-bit types are packed");
+    u32 packed;
+    if constexpr (same_type<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    return packed;
+}
+
+// N elements that move in as few instructions as possible.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+    T at[N];
+};
+
+// Reads N elements, of which only the first `valid` exist; the others come back as zero.
+// ALIGNED promises an aligned address, and that `valid` is not between 0 and N.
+template <int N, bool ALIGNED, class T> DEVICE Vector<T, N> load_vector(const T* source, int valid) {
+    Vector<T, N> vector = {};
+    if constexpr (ALIGNED) {
+        if (valid > 0) vector = *reinterpret_cast<const Vector<T, N>*>(source);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            if (i < valid) vector.at[i] = source[i];
+    }
+    return vector;
+}
+
+// The counterpart of `load_vector`.
+template <bool ALIGNED, class T, int N> DEVICE void store_vector(T* destination, Vector<T, N> vector, int valid) {
+    if constexpr (ALIGNED) {
+        if (valid > 0) *reinterpret_cast<Vector<T, N>*>(destination) = vector;
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            if (i < valid) destination[i] = vector.at[i];
+    }
+}

@@ -1,0 +1,52 @@
+//! What to compile, and for which card.
+
+use std::fmt;
+
+/// A `.cu` or `.cuh` file, carried in the binary.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    /// The name that `#include` lines and compile errors know it by.
+    pub name: &'static str,
+    /// Its contents.
+    pub text: &'static str,
+}
+
+/// One `__global__` function with its compile-time parameters.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The file that defines it.
+    pub source: Source,
+    /// The headers that it may include beside [`HEADERS`](crate::HEADERS).
+    pub headers: &'static [Source],
+    /// Its `extern "C"` name.
+    pub entry: &'static str,
+    /// Preprocessor definitions, as name and value.
+    pub defines: Vec<(&'static str, String)>,
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}", self.entry, self.source.name)?;
+        for (name, value) in &self.defines {
+            write!(f, " -D{name}={value}")?;
+        }
+        write!(f, ")")
+    }
+}
+
+/// A compute capability. Displays as the architecture that NVRTC is asked for, such as `sm_89`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Arch {
+    /// The 8 of 8.9.
+    pub major: u32,
+    /// The 9 of 8.9.
+    pub minor: u32,
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Hopper's own instructions (wgmma, setmaxnreg) exist only in the `a` variant.
+        let variant = if (self.major, self.minor) == (9, 0) { "a" } else { "" };
+        write!(f, "sm_{}{}{variant}", self.major, self.minor)
+    }
+}

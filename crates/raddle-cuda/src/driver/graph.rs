@@ -1,0 +1,177 @@
+//! Loaded kernels, and graphs of their launches.
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
+
+use super::context::Context;
+use super::stream::Stream;
+use super::{Gpu, Handle, Result};
+use crate::CudaError;
+
+/// A kernel that is loaded on a card.
+#[derive(Clone)]
+pub struct Function {
+    raw: Handle<sys::CUfunc_st>,
+    entry: &'static str,
+    _module: Arc<Module>,
+}
+
+struct Module {
+    context: Arc<Context>,
+    raw: Handle<sys::CUmod_st>,
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: every graph holds its functions, and waits for its last run before it lets them go.
+        self.context.release(|| unsafe { driver!(cuModuleUnload(self.raw.0)) });
+    }
+}
+
+impl Function {
+    pub(super) fn load(context: &Arc<Context>, cubin: &[u8], entry: &'static str) -> Result<Self> {
+        let name =
+            CString::new(entry).map_err(|_| CudaError::Invalid(format!("{entry:?} is no kernel name")))?;
+        context.enter()?;
+        // SAFETY: the image is a whole CUBIN from the compiler, whose cache is checksummed.
+        let raw = Handle::new(|raw| unsafe { driver!(cuModuleLoadData(raw, cubin.as_ptr().cast())) })?;
+        let module = Arc::new(Module { context: context.clone(), raw });
+        // SAFETY: the module is live, and the name ends in a zero.
+        let raw =
+            Handle::new(|raw| unsafe { driver!(cuModuleGetFunction(raw, module.raw.0, name.as_ptr())) })?;
+
+        let mut static_bytes = 0;
+        // SAFETY: the function is live, and the pointer is to a live local.
+        unsafe {
+            driver!(cuFuncGetAttribute(
+                &mut static_bytes,
+                Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                raw.0
+            ))?;
+            let most = context.info.shared_bytes as i32 - static_bytes;
+            driver!(cuFuncSetAttribute(
+                raw.0,
+                Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                most
+            ))?;
+            // An SM must drain to change its split between cache and shared memory, which would keep
+            // consecutive kernels from overlapping. So all ask for the same split.
+            driver!(cuFuncSetAttribute(
+                raw.0,
+                Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                100
+            ))?;
+        }
+        Ok(Self { raw, entry, _module: module })
+    }
+}
+
+/// One launch, with every argument resolved.
+pub struct KernelLaunch {
+    /// The kernel.
+    pub function: Function,
+    /// Blocks in x, y and z.
+    pub grid: [usize; 3],
+    /// Threads in a block.
+    pub threads: usize,
+    /// Dynamic shared memory of a block.
+    pub shared_bytes: usize,
+    /// Whether it may start before the previous launch ends, on cards that can do so.
+    pub dependent: bool,
+    /// The bytes of each parameter.
+    pub parameters: Vec<Vec<u8>>,
+}
+
+impl KernelLaunch {
+    /// # Safety
+    /// As for [`Gpu::capture`].
+    unsafe fn queue(&self, stream: &Stream) -> Result<()> {
+        let narrow = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: narrow(self.grid[0]),
+            gridDimY: narrow(self.grid[1]),
+            gridDimZ: narrow(self.grid[2]),
+            blockDimX: narrow(self.threads),
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: narrow(self.shared_bytes),
+            hStream: stream.enter()?,
+            attrs: &mut overlap,
+            numAttrs: u32::from(self.dependent && stream.context.info.dependent_launch),
+        };
+        let mut parameters: Vec<*mut c_void> =
+            self.parameters.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
+        let (function, extra) = (self.function.raw.0, std::ptr::null_mut());
+        // SAFETY: the driver copies the parameters before it returns; the caller vouches for their values.
+        unsafe { driver!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), extra)) }.map_err(
+            |error| {
+                let Self { function, grid, threads, shared_bytes, .. } = self;
+                let shape = format!("grid {grid:?}, {threads} threads, {shared_bytes} shared bytes");
+                CudaError::Invalid(format!("could not launch {} ({shape}): {error}", function.entry))
+            },
+        )
+    }
+}
+
+/// A chain of launches that is queued with one call.
+pub struct Graph {
+    gpu: Gpu,
+    raw: Handle<sys::CUgraphExec_st>,
+    _functions: Vec<Function>,
+}
+
+impl Gpu {
+    /// Records launches as a graph. Nothing runs yet.
+    ///
+    /// # Safety
+    /// Each launch has the parameters that its kernel declares. With them the kernel touches only memory
+    /// that outlives the graph, and no host memory but fault words.
+    pub unsafe fn capture(&self, launches: &[KernelLaunch]) -> Result<Graph> {
+        // A stream of its own keeps other threads' work out of the recording.
+        let stream = Stream::new(self.context())?;
+        let (raw_stream, mode) = (stream.enter()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the caller vouches for the launches. The capture is ended even if one is refused, and the
+        // recording is destroyed once it has been instantiated.
+        let raw = unsafe {
+            driver!(cuStreamBeginCapture_v2(raw_stream, mode))?;
+            let queued = launches.iter().try_for_each(|launch| launch.queue(&stream));
+            let recording = Handle::new(|raw| driver!(cuStreamEndCapture(raw_stream, raw)));
+            let instance = queued.and_then(|()| match &recording {
+                Ok(recording) => Handle::new(|raw| driver!(cuGraphInstantiateWithFlags(raw, recording.0, 0))),
+                Err(error) => Err(CudaError::Invalid(error.to_string())),
+            });
+            if let Ok(recording) = recording {
+                driver!(cuGraphDestroy(recording.0))?;
+            }
+            instance?
+        };
+        let functions = launches.iter().map(|launch| launch.function.clone()).collect();
+        Ok(Graph { gpu: self.clone(), raw, _functions: functions })
+    }
+}
+
+impl Graph {
+    /// Queues one run.
+    pub fn launch(&self) -> Result<()> {
+        // SAFETY: the graph is live, and whoever captured it vouched for its launches.
+        unsafe { driver!(cuGraphLaunch(self.raw.0, self.gpu.stream().enter()?)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        self.gpu.context().release(|| {
+            self.gpu.stream().synchronize()?;
+            // SAFETY: the graph is live, and its last run has ended.
+            unsafe { driver!(cuGraphExecDestroy(self.raw.0)) }
+        });
+    }
+}

@@ -1,0 +1,101 @@
+//! Device memory, and copies that are ordered with the card's queue.
+
+use std::ops::Range;
+
+use cudarc::driver::sys;
+
+use super::{Gpu, Result, status};
+use crate::CudaError;
+
+/// An allocation on a card.
+pub struct Memory {
+    gpu: Gpu,
+    address: sys::CUdeviceptr,
+    bytes: usize,
+}
+
+impl Gpu {
+    /// Allocates memory with undefined contents.
+    pub fn allocate(&self, bytes: usize) -> Result<Memory> {
+        let (free, total) = self.memory()?;
+        let mut address = 0;
+        let code = if bytes > total {
+            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY
+        } else {
+            // SAFETY: `memory` made the context current, and the pointer is to a live local.
+            unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) }
+        };
+        if code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            return Err(CudaError::OutOfMemory { needed: bytes, free, total });
+        }
+        status("cuMemAlloc", code).map(|()| Memory { gpu: self.clone(), address, bytes })
+    }
+}
+
+impl Memory {
+    /// The card that holds it.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// The device address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The address of `bytes` bytes at `offset`, if they are all inside.
+    pub(super) fn span(&self, offset: usize, bytes: usize) -> Result<u64> {
+        if offset.checked_add(bytes).is_none_or(|end| end > self.bytes) {
+            let size = self.bytes;
+            return Err(CudaError::Invalid(format!(
+                "{bytes} bytes at {offset} pass an allocation of {size}"
+            )));
+        }
+        Ok(self.address + offset as u64)
+    }
+
+    /// Queues setting a range to `byte`.
+    pub fn fill(&self, range: Range<usize>, byte: u8) -> Result<()> {
+        let address = self.span(range.start, range.len())?;
+        // SAFETY: the range is inside the allocation.
+        unsafe { driver!(cuMemsetD8Async(address, byte, range.len(), self.gpu.stream().enter()?)) }
+    }
+
+    /// Queues a copy from the host. Up to 64 KiB travel in the queue itself, with no wait.
+    pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
+        let address = self.span(offset, source.len())?;
+        let stream = self.gpu.stream().enter()?;
+        // SAFETY: the range is inside the allocation. The driver has staged pageable memory by the time
+        // that it returns, so the borrow may end then.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast(), source.len(), stream)) }
+    }
+
+    /// Queues a copy of a range of `source`, which is on the same opened card.
+    pub fn copy_from(&self, offset: usize, source: &Memory, range: Range<usize>) -> Result<()> {
+        if self.gpu != source.gpu {
+            return Err(CudaError::Invalid("a copy between two GPUs must go through the host".into()));
+        }
+        let (to, from) = (self.span(offset, range.len())?, source.span(range.start, range.len())?);
+        // SAFETY: both ranges are inside their allocations.
+        unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, range.len(), self.gpu.stream().enter()?)) }
+    }
+
+    /// Copies to the host, after all queued work.
+    pub fn read(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
+        let (address, bytes) = (self.span(offset, destination.len())?, destination.len());
+        let stream = self.gpu.stream().enter()?;
+        // SAFETY: the range is inside the allocation, and the borrow lasts until the wait below.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(destination.as_mut_ptr().cast(), address, bytes, stream)) }?;
+        self.gpu.synchronize()
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.gpu.context().release(|| {
+            self.gpu.stream().synchronize()?;
+            // SAFETY: the allocation is live, and no queued work is left that could use it.
+            unsafe { driver!(cuMemFree_v2(self.address)) }
+        });
+    }
+}
