@@ -1,1 +1,36 @@
 //! Tensors, operators, plans, programs, devices and the checker.
+//!
+//! This crate knows no particular operator. An [`Op`] describes one; its [`Plan`] lists GPU launches as
+//! plain data; a [`Program`] is a straight line of calls; a [`Device`] turns that into an [`Executable`].
+
+mod buffer;
+pub mod check;
+mod constant;
+mod device;
+mod dtype;
+mod error;
+mod execute;
+mod host;
+mod op;
+mod plan;
+mod program;
+mod signature;
+mod spec;
+mod tensor;
+mod transfer;
+
+pub use constant::{Constant, mix_bits};
+pub use device::{Device, DeviceChoice};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use execute::{Arena, Executable};
+pub use host::{HostArgs, Input, Output};
+pub use op::{Call, Cost, Op, Registered};
+pub use plan::{Arg, Config, Launch, Plan};
+pub use program::{Program, Value};
+pub use raddle_cuda::GpuInfo;
+pub use raddle_cuda::compiler::{Arch, Kernel, Source};
+pub use signature::{Access, Operand, Operands, Signature};
+pub use spec::Spec;
+pub use tensor::Tensor;
+pub use transfer::Download;

@@ -1,0 +1,53 @@
+use crate::buffer::lend;
+use crate::{Device, Result, Tensor};
+
+/// The element of a result that is furthest from the reference.
+pub(super) struct Deviation {
+    /// The error over the allowed error: at most 1 passes.
+    pub share: f64,
+    pub position: Vec<usize>,
+    pub got: f64,
+    pub expected: f64,
+}
+
+/// Compares `got`, on any device, with the host tensor `expected`. Equal tensors give `None`.
+pub(super) fn worst(got: &Tensor, expected: &Tensor, tolerance: f64) -> Result<Option<Deviation>> {
+    let spec = expected.spec();
+    let tolerance = if spec.dtype().roundoff() == 0.0 { 0.0 } else { tolerance };
+    let width = spec.shape().last().copied().unwrap_or(1);
+    let copy = Device::Cpu.zeros(spec.clone())?;
+    copy.copy_from(got)?;
+
+    lend(&[copy.binding("got", false), expected.binding("expected", false)], |io| {
+        let (all_got, all_expected) = (io.input("got")?, io.input("expected")?);
+        if all_got.bytes == all_expected.bytes {
+            return Ok(None);
+        }
+        let mut worst: Option<Deviation> = None;
+        for start in (0..spec.elements()).step_by(width) {
+            let finite =
+                (start..start + width).map(|at| all_expected.get(at)).filter(|value| value.is_finite());
+            let row_scale = (finite.map(|value| value * value).sum::<f64>() / width as f64).sqrt();
+            for index in start..start + width {
+                let (got, expected) = (all_got.get(index), all_expected.get(index));
+                if got == expected || (got.is_nan() && expected.is_nan()) {
+                    continue;
+                }
+                let share = (got - expected).abs() / (tolerance * (expected.abs() + row_scale));
+                let share = if share.is_nan() { f64::INFINITY } else { share };
+                if worst.as_ref().is_none_or(|known| share > known.share) {
+                    worst = Some(Deviation { share, position: unravel(index, spec.shape()), got, expected });
+                }
+            }
+        }
+        Ok(worst)
+    })
+}
+
+fn unravel(mut index: usize, shape: &[usize]) -> Vec<usize> {
+    let mut position = vec![0; shape.len()];
+    for (coordinate, size) in position.iter_mut().zip(shape).rev() {
+        (index, *coordinate) = (index / size, index % size);
+    }
+    position
+}

@@ -1,0 +1,118 @@
+use std::fmt;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    BF16,
+    /// A signed index or count.
+    I32,
+    /// A raw byte.
+    U8,
+}
+
+/// Evaluates `$body` with `$element` naming the Rust type of `$dtype`.
+macro_rules! with_element {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        with_element!($dtype, $element => $body; F32 f32, F16 f16, BF16 bf16, I32 i32, U8 u8)
+    };
+    ($dtype:expr, $element:ident => $body:expr; $($variant:ident $rust:ty),+) => {
+        match $dtype {
+            $(DType::$variant => {
+                type $element = $rust;
+                $body
+            })+
+        }
+    };
+}
+
+impl DType {
+    /// The floating-point types.
+    pub const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+
+    /// Bytes in one element.
+    pub fn size(self) -> usize {
+        with_element!(self, T => size_of::<T>())
+    }
+
+    /// The largest relative error of rounding to this type; zero for integers.
+    pub fn roundoff(self) -> f64 {
+        match self {
+            Self::F32 => 2f64.powi(-24),
+            Self::F16 => 2f64.powi(-11),
+            Self::BF16 => 2f64.powi(-8),
+            Self::I32 | Self::U8 => 0.0,
+        }
+    }
+
+    /// Reads element `index` of `bytes`.
+    pub(crate) fn load(self, bytes: &[u8], index: usize) -> f64 {
+        with_element!(self, T => cast_slice::<u8, T>(bytes)[index].widen())
+    }
+
+    /// Rounds `value` into element `index` of `bytes`.
+    pub(crate) fn store(self, bytes: &mut [u8], index: usize, value: f64) {
+        with_element!(self, T => cast_slice_mut::<u8, T>(bytes)[index] = T::round_from(value));
+    }
+
+    /// Rounds `value(index)` into every element of `bytes`.
+    pub(crate) fn fill(self, bytes: &mut [u8], value: impl Fn(usize) -> f64) {
+        with_element!(self, T => {
+            for (index, element) in cast_slice_mut::<u8, T>(bytes).iter_mut().enumerate() {
+                *element = T::round_from(value(index));
+            }
+        });
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+            Self::I32 => "i32",
+            Self::U8 => "u8",
+        })
+    }
+}
+
+/// A Rust type that tensors hold.
+pub trait Element: Pod + Send + Sync {
+    /// The matching run-time type.
+    const DTYPE: DType;
+    /// The exact value.
+    fn widen(self) -> f64;
+    /// The nearest element. Half types round through `f32`, as the kernels do.
+    fn round_from(value: f64) -> Self;
+}
+
+macro_rules! element {
+    ($rust:ty, $variant:ident, $round:expr) => {
+        impl Element for $rust {
+            const DTYPE: DType = DType::$variant;
+            #[inline]
+            fn widen(self) -> f64 {
+                self.into()
+            }
+            #[inline]
+            fn round_from(value: f64) -> Self {
+                $round(value)
+            }
+        }
+    };
+}
+
+element!(f32, F32, |value| value as f32);
+element!(f16, F16, |value| f16::from_f32(value as f32));
+element!(bf16, BF16, |value| bf16::from_f32(value as f32));
+element!(i32, I32, |value: f64| value.round() as i32);
+element!(u8, U8, |value: f64| value.round() as u8);

@@ -1,0 +1,40 @@
+use raddle_cuda::CudaError;
+
+/// What can go wrong with a tensor, an operator call or a device.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Shapes, types, sizes or index values that the call does not take.
+    #[error("{0}")]
+    Invalid(String),
+    /// The operating system refused to map memory or a file.
+    #[error("could not map {bytes} bytes of host memory: {cause}")]
+    HostMemory {
+        /// The size that was asked for.
+        bytes: usize,
+        /// The system's reason.
+        cause: std::io::Error,
+    },
+    /// The driver, the compiler or a kernel failed.
+    #[error(transparent)]
+    Cuda(#[from] CudaError),
+}
+
+/// A result with this crate's [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Builds an [`Error::Invalid`] from a format string.
+#[macro_export]
+macro_rules! invalid {
+    ($($message:tt)+) => { $crate::Error::Invalid(format!($($message)+)) };
+}
+
+/// Returns an [`Error::Invalid`] unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::invalid!($($message)+).into());
+        }
+    };
+}

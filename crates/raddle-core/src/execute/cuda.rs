@@ -1,0 +1,114 @@
+//! Turns plans into one CUDA graph.
+#![allow(unsafe_code)]
+
+use raddle_cuda::{Gpu, Graph, KernelLaunch};
+
+use super::BoundCall;
+use crate::buffer::{Binding, Buffer};
+use crate::{Arg, Plan, Result, Tensor, invalid, require};
+
+/// Kernels move their operands in vectors of this size.
+const OPERAND_ALIGNMENT: u64 = 16;
+
+pub(super) fn capture(
+    gpu: &Gpu,
+    calls: &[BoundCall],
+    plans: &[Plan],
+    arena: &Tensor,
+    workspaces: &[usize],
+) -> Result<Graph> {
+    let kernels: Vec<_> = plans.iter().flat_map(|plan| &plan.launches).map(|launch| &launch.kernel).collect();
+    let mut functions = gpu.functions(&kernels)?.into_iter();
+
+    let mut launches = Vec::with_capacity(kernels.len());
+    let mut written: Vec<&Tensor> = Vec::new();
+    for ((call, plan), &workspace) in calls.iter().zip(plans).zip(workspaces) {
+        written.extend(call.bindings.iter().filter(|binding| binding.written).map(|binding| &binding.tensor));
+        let encoder = Encoder {
+            bindings: &call.bindings,
+            workspace: address(arena)? + workspace as u64,
+            fault: gpu.fault_word(call.call.name())?,
+        };
+        for (launch, function) in plan.launches.iter().zip(&mut functions) {
+            let racy = launch.args.iter().any(|arg| encoder.reads_early(arg, &written));
+            launches.push(KernelLaunch {
+                function,
+                grid: launch.grid,
+                threads: launch.threads,
+                shared_bytes: launch.shared_bytes,
+                dependent: launch.dependent && !racy && !launches.is_empty(),
+                parameters: launch.args.iter().map(|arg| encoder.encode(arg)).collect::<Result<_>>()?,
+            });
+        }
+    }
+    // SAFETY: each plan comes from its operator, for operands of exactly the validated specs, and kernels
+    // bound the index values that they read. The executable holds the tensors for as long as the graph.
+    Ok(unsafe { gpu.capture(&launches) }?)
+}
+
+fn address(tensor: &Tensor) -> Result<u64> {
+    match tensor.buffer() {
+        Buffer::Cuda(memory) => Ok(memory.address() + tensor.byte_range().start as u64),
+        _ => Err(invalid!("{tensor:?} is not on a GPU")),
+    }
+}
+
+/// Resolves the arguments of one call to bytes.
+struct Encoder<'a> {
+    bindings: &'a [Binding],
+    workspace: u64,
+    fault: u64,
+}
+
+impl Encoder<'_> {
+    fn operand(&self, name: &str) -> Option<&Tensor> {
+        self.bindings.iter().find(|binding| binding.name == name).map(|binding| &binding.tensor)
+    }
+
+    /// Whether `arg` has the kernel read any of `tensors` before its wait.
+    fn reads_early(&self, arg: &Arg, tensors: &[&Tensor]) -> bool {
+        match arg {
+            Arg::Early(name) => {
+                self.operand(name).is_some_and(|ours| tensors.iter().any(|t| t.overlaps(ours)))
+            }
+            Arg::Struct(fields) => fields.iter().any(|field| self.reads_early(field, tensors)),
+            _ => false,
+        }
+    }
+
+    fn encode(&self, arg: &Arg) -> Result<Vec<u8>> {
+        Ok(match arg {
+            Arg::Operand(name) | Arg::Early(name) => {
+                let pointer = self.operand(name).map_or(Ok(0), address)?;
+                let aligned = pointer.is_multiple_of(OPERAND_ALIGNMENT);
+                require!(aligned, "`{name}` must start at a multiple of {OPERAND_ALIGNMENT} bytes on a GPU");
+                pointer.to_ne_bytes().into()
+            }
+            Arg::Workspace { offset, .. } => (self.workspace + *offset as u64).to_ne_bytes().into(),
+            Arg::Fault => self.fault.to_ne_bytes().into(),
+            Arg::Int(value) => {
+                let value =
+                    i32::try_from(*value).map_err(|_| invalid!("{value} is too large for a kernel"))?;
+                value.to_ne_bytes().into()
+            }
+            Arg::Float(value) => value.to_ne_bytes().into(),
+            Arg::Struct(fields) => {
+                let mut bytes = Vec::new();
+                for field in fields {
+                    bytes.resize(bytes.len().next_multiple_of(alignment(field)), 0);
+                    bytes.extend(self.encode(field)?);
+                }
+                bytes.resize(bytes.len().next_multiple_of(alignment(arg)), 0);
+                bytes
+            }
+        })
+    }
+}
+
+fn alignment(arg: &Arg) -> usize {
+    match arg {
+        Arg::Int(_) | Arg::Float(_) => 4,
+        Arg::Operand(_) | Arg::Early(_) | Arg::Workspace { .. } | Arg::Fault => 8,
+        Arg::Struct(fields) => fields.iter().map(alignment).max().unwrap_or(1),
+    }
+}

@@ -1,0 +1,162 @@
+//! The contract of an operator, and its object-safe forms.
+
+use std::sync::Arc;
+
+use crate::check::Case;
+use crate::{Config, Error, GpuInfo, HostArgs, Operand, Operands, Plan, Result, Signature, Spec, invalid};
+
+/// The least work that a call can do, from which its floor follows.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Cost {
+    /// Multiplications and additions that matrix units could do, counted separately.
+    pub operations: f64,
+    /// Bytes read and written, each once.
+    pub bytes: f64,
+}
+
+/// One operator. The fields of the implementing struct are its attributes.
+pub trait Op: Sized + 'static {
+    /// The name and operands.
+    const SIGNATURE: Signature;
+    /// Sizes, types and attributes of one call, validated once.
+    type Problem: Send + Sync + 'static;
+
+    /// Checks what the signature cannot express.
+    fn problem(&self, inputs: &Operands) -> Result<Self::Problem>;
+    /// The specs of the signature's outputs, in order.
+    fn outputs(p: &Self::Problem) -> Vec<Spec>;
+    /// The least work that the call can do.
+    fn cost(p: &Self::Problem) -> Cost;
+    /// Edge and benchmark shapes, with their inputs.
+    fn cases() -> Result<Vec<Case>>;
+    /// The obvious version, which defines the result.
+    fn reference(p: &Self::Problem, io: HostArgs<'_>) -> Result<()>;
+    /// The version that runs on the CPU.
+    fn cpu(p: &Self::Problem, io: HostArgs<'_>) -> Result<()> {
+        Self::reference(p, io)
+    }
+    /// The ways to run on this card, best guess first.
+    fn configs(p: &Self::Problem, gpu: &GpuInfo) -> Vec<Config>;
+    /// The launches for one of [`Op::configs`].
+    fn plan(p: &Self::Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan>;
+}
+
+/// An operator's entry in a registry.
+#[derive(Clone, Copy)]
+pub struct Registered {
+    /// The name and operands.
+    pub signature: &'static Signature,
+    /// Its edge and benchmark cases.
+    pub cases: fn() -> Result<Vec<Case>>,
+}
+
+impl Registered {
+    /// The entry of `O`.
+    pub const fn of<O: Op>() -> Self {
+        Self { signature: &O::SIGNATURE, cases: O::cases }
+    }
+}
+
+/// An operator applied to inputs of known specs, with its type erased.
+#[derive(Clone)]
+pub struct Call {
+    signature: &'static Signature,
+    operands: Vec<(&'static Operand, Spec)>,
+    problem: Arc<dyn AnyProblem>,
+}
+
+impl Call {
+    /// Validates `inputs` against `op`.
+    pub fn new<O: Op>(op: &O, inputs: &[(&str, Spec)]) -> Result<Self> {
+        let signature = &O::SIGNATURE;
+        let inputs = signature.bind(inputs).map_err(named(signature))?;
+        let problem = op.problem(&inputs).map_err(named(signature))?;
+        let mut operands = inputs.specs;
+        operands.extend(signature.outputs().zip(O::outputs(&problem)));
+        Ok(Self { signature, operands, problem: Arc::new(Typed::<O>(problem)) })
+    }
+
+    /// The operator's name.
+    pub fn name(&self) -> &'static str {
+        self.signature.name
+    }
+
+    /// The inputs in the order given, then the outputs.
+    pub fn operands(&self) -> &[(&'static Operand, Spec)] {
+        &self.operands
+    }
+
+    /// See [`Op::cost`].
+    pub fn cost(&self) -> Cost {
+        self.problem.cost()
+    }
+
+    /// See [`Op::configs`].
+    pub fn configs(&self, gpu: &GpuInfo) -> Vec<Config> {
+        self.problem.configs(gpu)
+    }
+
+    /// The launches for `config`, or for the best guess. A configuration that the operator does not
+    /// offer for this call is refused: kernels are only safe with those that it does.
+    pub fn plan(&self, config: Option<&Config>, gpu: &GpuInfo) -> Result<Plan> {
+        let offered =
+            self.configs(gpu).into_iter().find(|offered| config.is_none_or(|asked| asked == offered));
+        let refusal = || match config {
+            Some(config) => invalid!("the configuration `{config}` does not apply to this call"),
+            None => {
+                let given: Vec<_> =
+                    self.operands.iter().map(|(o, spec)| format!("{} {spec}", o.name)).collect();
+                let needs = self.signature.gpu_needs.unwrap_or("a larger card");
+                invalid!("no kernel for {} takes {}; use {needs}, or the CPU", gpu.name, given.join(", "))
+            }
+        };
+        offered
+            .ok_or_else(refusal)
+            .and_then(|config| self.problem.plan(&config, gpu))
+            .map_err(named(self.signature))
+    }
+
+    pub(crate) fn reference(&self, io: HostArgs<'_>) -> Result<()> {
+        self.problem.reference(io).map_err(named(self.signature))
+    }
+
+    pub(crate) fn cpu(&self, io: HostArgs<'_>) -> Result<()> {
+        self.problem.cpu(io).map_err(named(self.signature))
+    }
+}
+
+/// Puts the operator's name before a message, so that operators need not repeat it.
+fn named(signature: &Signature) -> impl Fn(Error) -> Error {
+    |error| match error {
+        Error::Invalid(message) => invalid!("{}: {message}", signature.name),
+        other => other,
+    }
+}
+
+trait AnyProblem: Send + Sync {
+    fn cost(&self) -> Cost;
+    fn reference(&self, io: HostArgs<'_>) -> Result<()>;
+    fn cpu(&self, io: HostArgs<'_>) -> Result<()>;
+    fn configs(&self, gpu: &GpuInfo) -> Vec<Config>;
+    fn plan(&self, config: &Config, gpu: &GpuInfo) -> Result<Plan>;
+}
+
+struct Typed<O: Op>(O::Problem);
+
+impl<O: Op> AnyProblem for Typed<O> {
+    fn cost(&self) -> Cost {
+        O::cost(&self.0)
+    }
+    fn reference(&self, io: HostArgs<'_>) -> Result<()> {
+        O::reference(&self.0, io)
+    }
+    fn cpu(&self, io: HostArgs<'_>) -> Result<()> {
+        O::cpu(&self.0, io)
+    }
+    fn configs(&self, gpu: &GpuInfo) -> Vec<Config> {
+        O::configs(&self.0, gpu)
+    }
+    fn plan(&self, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
+        O::plan(&self.0, config, gpu)
+    }
+}

@@ -1,0 +1,94 @@
+//! A straight line of operator calls.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::{Access, Call, Config, Op, Result, Spec, Tensor, invalid, require};
+
+/// A tensor in a [`Program`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    program: u64,
+    index: usize,
+}
+
+pub(crate) struct Slot {
+    pub spec: Spec,
+    /// The caller's storage. Without it the value is a temporary, placed in an arena.
+    pub tensor: Option<Tensor>,
+}
+
+pub(crate) struct Step {
+    pub call: Call,
+    pub config: Option<Config>,
+    /// The slot of each of the call's operands.
+    pub slots: Vec<usize>,
+}
+
+/// A straight line of operator calls, validated as it is built. Whoever builds one sees no device.
+pub struct Program {
+    id: u64,
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) steps: Vec<Step>,
+}
+
+impl Default for Program {
+    fn default() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), slots: Vec::new(), steps: Vec::new() }
+    }
+}
+
+impl Program {
+    /// Brings in a tensor. Each run sees the contents that it has at that time.
+    pub fn bind(&mut self, tensor: &Tensor) -> Value {
+        self.add_slot(tensor.spec().clone(), Some(tensor.clone()))
+    }
+
+    /// Appends a call with named inputs, and gives its `N` outputs.
+    pub fn call<O: Op, const N: usize>(&mut self, op: &O, inputs: &[(&str, Value)]) -> Result<[Value; N]> {
+        let specs = inputs.iter().map(|&(name, value)| Ok((name, self.spec(value)?.clone())));
+        let call = Call::new(op, &specs.collect::<Result<Vec<_>>>()?)?;
+        let inputs: Vec<Value> = inputs.iter().map(|&(_, value)| value).collect();
+        let outputs = self.push(call, &inputs, None)?;
+        let count = outputs.len();
+        outputs.try_into().map_err(|_| invalid!("{} has {count} outputs, not {N}", O::SIGNATURE.name))
+    }
+
+    /// Appends a call that is already validated, with its inputs in order and perhaps a fixed
+    /// configuration, and gives its outputs.
+    pub fn push(&mut self, call: Call, inputs: &[Value], config: Option<Config>) -> Result<Vec<Value>> {
+        let (name, operands) = (call.name(), call.operands());
+        let input_count = operands.iter().filter(|(operand, _)| operand.access != Access::Out).count();
+        require!(inputs.len() == input_count, "{name} takes {input_count} inputs, not {}", inputs.len());
+        for ((operand, expected), &value) in operands.iter().zip(inputs) {
+            let given = self.spec(value)?;
+            require!(given == expected, "{name}: `{}` is {given}, but must be {expected}", operand.name);
+        }
+        let outputs: Vec<Value> =
+            operands[input_count..].iter().map(|(_, spec)| self.add_slot(spec.clone(), None)).collect();
+        let slots = inputs.iter().chain(&outputs).map(|value| value.index).collect();
+        self.steps.push(Step { call, config, slots });
+        Ok(outputs)
+    }
+
+    /// Has the call that produces `value` write it straight into `tensor`, where it outlives the run.
+    pub fn store(&mut self, value: Value, tensor: &Tensor) -> Result<()> {
+        let spec = self.spec(value)?;
+        require!(spec == tensor.spec(), "cannot store {spec} in {}", tensor.spec());
+        let slot = &mut self.slots[value.index];
+        require!(slot.tensor.is_none(), "the value already has its storage");
+        slot.tensor = Some(tensor.clone());
+        Ok(())
+    }
+
+    /// The type and shape of a value.
+    pub fn spec(&self, value: Value) -> Result<&Spec> {
+        require!(value.program == self.id, "a value of another program was used");
+        Ok(&self.slots[value.index].spec)
+    }
+
+    fn add_slot(&mut self, spec: Spec, tensor: Option<Tensor>) -> Value {
+        self.slots.push(Slot { spec, tensor });
+        Value { program: self.id, index: self.slots.len() - 1 }
+    }
+}
