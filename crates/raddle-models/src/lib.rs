@@ -1,1 +1,12 @@
 //! Checkpoints and model architectures.
+
+pub mod checkpoint;
+pub mod config;
+mod error;
+mod file;
+pub mod generation;
+pub mod hub;
+mod json;
+pub mod rope;
+
+pub use error::{ModelError, Result};

@@ -1,0 +1,78 @@
+//! A model's weights: one safetensors file, or shards and their index.
+
+pub(crate) mod index;
+mod shard;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use raddle_core::Tensor;
+
+use self::index::INDEX_FILE;
+use self::shard::Shard;
+use crate::error::{ModelError, Result};
+use crate::file;
+
+pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
+
+/// The tensors of a model, mapped from its files. The files must not be rewritten while in use.
+#[derive(Debug)]
+pub struct Checkpoint {
+    /// The file that lists the tensors: the index, or the only safetensors file.
+    listing: PathBuf,
+    shards: Vec<Shard>,
+    shard_of: HashMap<String, usize>,
+}
+
+impl Checkpoint {
+    /// Maps `model.safetensors` in `folder`, or else the shards that the index names. Only headers are read.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        let (single, index) = (folder.join(WEIGHTS_FILE), folder.join(INDEX_FILE));
+        if file::is_present(&single) {
+            let shard = Shard::open(single.clone())?;
+            let shard_of = shard.names().into_iter().map(|name| (name, 0)).collect();
+            Ok(Self { listing: single, shards: vec![shard], shard_of })
+        } else if file::is_present(&index) {
+            Self::sharded(folder, index::read(folder)?)
+        } else {
+            let entries = folder.read_dir().map_err(ModelError::io(folder))?;
+            let names = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+            Err(no_safetensors(folder.display().to_string(), names))
+        }
+    }
+
+    fn sharded(folder: &Path, index: BTreeMap<String, Vec<String>>) -> Result<Self> {
+        let (mut shards, mut shard_of) = (Vec::new(), HashMap::new());
+        for (file, names) in index {
+            shard_of.extend(names.into_iter().map(|name| (name, shards.len())));
+            shards.push(Shard::open(folder.join(file))?);
+        }
+        Ok(Self { listing: folder.join(INDEX_FILE), shards, shard_of })
+    }
+
+    /// Whether the checkpoint lists a tensor of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.shard_of.contains_key(name)
+    }
+
+    /// The tensor `name`, which must have `shape`, in the type that it is stored in: bf16, f16 or f32.
+    ///
+    /// It is a view of the mapped file, unless the file misaligns it for its type: then it is a copy.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        match self.shard_of.get(name) {
+            Some(&shard) => self.shards[shard].tensor(name, shape),
+            None => Err(ModelError::MissingTensor { path: self.listing.clone(), name: name.to_owned() }),
+        }
+    }
+}
+
+/// The error for a `model` whose `files` hold no weights that Raddle reads. It names what is there instead.
+pub(crate) fn no_safetensors(model: String, files: impl Iterator<Item = impl AsRef<str>>) -> ModelError {
+    let is_weights = |name: &String| {
+        let is_known = [".safetensors", ".gguf", ".pth", ".onnx"].iter().any(|end| name.ends_with(end));
+        is_known || name.starts_with("pytorch_model")
+    };
+    let found = files.map(|name| name.as_ref().to_owned()).filter(is_weights).min();
+    ModelError::NoSafetensors { model, found: found.unwrap_or_else(|| "no weights".to_owned()) }
+}
