@@ -1,0 +1,95 @@
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
+
+use super::class::Class;
+use super::config::Config;
+use super::decode::Detokenizer;
+use super::special::{self, NamedTokens};
+use super::template::Templates;
+use super::{Chat, Result, TextError, files};
+
+/// A model's tokenizer and chat template. Clones share one copy.
+#[derive(Clone)]
+pub struct Tokenizer {
+    pipeline: Arc<tokenizers::Tokenizer>,
+    named_tokens: Arc<NamedTokens>,
+    templates: Arc<Templates>,
+}
+
+impl Tokenizer {
+    /// Loads the tokenizer of a model folder, as transformers 4 or 5 saved it.
+    ///
+    /// Only `tokenizer.json` is required. A missing or broken chat template is not an error until a
+    /// chat is rendered.
+    pub fn load(folder: &Path) -> Result<Self> {
+        let mut pipeline = read_pipeline(&folder.join("tokenizer.json"))?;
+        let config = Config::read(folder.join("tokenizer_config.json"))?;
+
+        // These are left over from training, and would cut or pad prompts without a word.
+        pipeline.with_padding(None).with_truncation(None).map_err(TextError::tokenizer)?;
+        pipeline.set_encode_special_tokens(config.get("split_special_tokens")?.unwrap_or(false));
+
+        let class = Class::choose(folder, &config, &pipeline)?;
+        class.apply(&mut pipeline)?;
+        let named_tokens = special::register(folder, &config, class, &mut pipeline)?;
+        Ok(Self {
+            pipeline: Arc::new(pipeline),
+            named_tokens: Arc::new(named_tokens),
+            templates: Arc::new(Templates::load(folder, &config)),
+        })
+    }
+
+    /// The ids of raw text, with the special tokens that `tokenizer.json` puts around it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.token_ids(text, true)
+    }
+
+    /// The ids of a rendered chat. Its only special tokens are those that the template writes.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        self.token_ids(&self.render_chat(chat)?, false)
+    }
+
+    /// The prompt that the model's template makes of a chat.
+    pub fn render_chat(&self, chat: &Chat) -> Result<String> {
+        self.templates.render(chat, &self.named_tokens)
+    }
+
+    /// The id of the tokenizer's `eos_token`. The model's configs may name further stop tokens.
+    pub fn eos_token_id(&self) -> Option<u32> {
+        self.pipeline.token_to_id(self.named_tokens.get("eos_token")?)
+    }
+
+    pub(super) fn detokenizer(&self, context: &[u32]) -> Detokenizer {
+        Detokenizer::new(Arc::clone(&self.pipeline), context)
+    }
+
+    fn token_ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self.pipeline.encode_fast(text, add_special_tokens).map_err(TextError::tokenizer)?;
+        Ok(encoding.get_ids().to_vec())
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("named_tokens", &self.named_tokens).finish_non_exhaustive()
+    }
+}
+
+fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
+    type BpePipeline =
+        TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+
+    let text = files::read_text(path)?.ok_or_else(|| TextError::MissingTokenizer { path: path.into() })?;
+    // The general reader copies the whole vocabulary several times to learn its kind, so ask for the
+    // usual kind by name. Any other fails at the model's `type`, which comes before its vocabulary.
+    match serde_json::from_str::<BpePipeline>(&text) {
+        Ok(pipeline) => Ok(pipeline.into()),
+        Err(_) => files::parse_json(path, &text),
+    }
+}
