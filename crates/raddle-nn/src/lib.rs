@@ -1,1 +1,61 @@
 //! Neural-network operators.
+//!
+//! Each is a folder with its contract (`mod.rs`), its reference, its CPU version, its cases and its CUDA
+//! kernels, and has one line in [`OPERATORS`].
+
+/// A CUDA file beside the module that names it.
+macro_rules! source {
+    ($name:literal) => {
+        raddle_core::Source { name: $name, text: include_str!($name) }
+    };
+}
+
+mod attention;
+mod gather;
+mod linear;
+mod rms_norm;
+mod sample;
+mod token_logprobs;
+
+pub use attention::Attention;
+pub use gather::Gather;
+pub use linear::Linear;
+use raddle_core::{DType, Input, Registered, Result, invalid};
+pub use rms_norm::RmsNorm;
+pub use sample::{Sample, SampleSettings};
+pub use token_logprobs::TokenLogprobs;
+
+/// Every operator. Checks, benchmarks and the compile test iterate over this.
+pub const OPERATORS: &[Registered] = &[
+    Registered::of::<Attention>(),
+    Registered::of::<Gather>(),
+    Registered::of::<Linear>(),
+    Registered::of::<RmsNorm>(),
+    Registered::of::<Sample>(),
+    Registered::of::<TokenLogprobs>(),
+];
+
+/// The types that tensor cores multiply.
+const HALVES: &[DType] = &[DType::F16, DType::BF16];
+
+/// `value`, which was read from the operand `name`, as an index below `size`.
+fn bounded(name: &str, value: i32, size: usize) -> Result<usize> {
+    let index = usize::try_from(value).ok().filter(|&index| index < size);
+    index.ok_or_else(|| invalid!("`{name}` holds {value}, but must be at least 0 and less than {size}"))
+}
+
+/// As [`bounded`], where -1 stands for none.
+fn bounded_or_none(name: &str, value: i32, size: usize) -> Result<Option<usize>> {
+    (value != -1).then(|| bounded(name, value, size)).transpose()
+}
+
+/// Row `row` of a matrix that is `width` wide, exactly, for references.
+fn exact_row(matrix: Input<'_>, row: usize, width: usize) -> Vec<f64> {
+    (row * width..(row + 1) * width).map(|index| matrix.get(index)).collect()
+}
+
+/// The logarithm of the sum of the exponentials, for references.
+fn log_sum_exp(values: &[f64]) -> f64 {
+    let peak = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    peak + values.iter().map(|value| (value - peak).exp()).sum::<f64>().ln()
+}

@@ -1,0 +1,157 @@
+//! Causal attention over a paged KV cache.
+
+mod cases;
+mod plan;
+mod reference;
+mod sequences;
+
+use raddle_core::Access::{In, Out};
+use raddle_core::check::Case;
+use raddle_core::{
+    Config, Cost, DType, GpuInfo, HostArgs, Op, Operand, Operands, Plan, Result, Signature, Spec, require,
+};
+
+/// Causal grouped-query attention for a batch of sequences whose keys and values lie in pages.
+///
+/// Sequence `s` has `lengths[s]` tokens, on the pages `page_table[s]`. Its queries are rows
+/// `query_offsets[s]..query_offsets[s + 1]` and belong to its last tokens; the offsets start at 0 and never
+/// fall. Without `query_offsets`, row `s` is the query of the last token of sequence `s`. Rows that belong to
+/// no sequence, or to an empty one, are padding and give zeros.
+///
+/// What the pages hold beyond a sequence's length, and table entries that no query needs, have no effect.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    /// The factor on the scores, usually `1 / sqrt(head_size)`.
+    pub scale: f32,
+    /// How many tokens a query sees, its own included. `None` is all of them.
+    pub window: Option<usize>,
+}
+
+/// A validated call of [`Attention`].
+pub struct Problem {
+    scale: f32,
+    /// At most [`Problem::capacity`].
+    window: usize,
+    dtype: DType,
+    cache: DType,
+    rows: usize,
+    sequences: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_size: usize,
+    pages: usize,
+    page_size: usize,
+    table_width: usize,
+    /// Whether each sequence has one query, as the call has no `query_offsets`.
+    decoding: bool,
+}
+
+impl Problem {
+    /// The longest sequence that the page table can describe.
+    fn capacity(&self) -> usize {
+        self.table_width * self.page_size
+    }
+
+    /// The query heads that share a KV head.
+    fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+}
+
+const PAGES: &[&str] = &["pages", "kv_heads", "page_size", "head_size"];
+
+impl Op for Attention {
+    const SIGNATURE: Signature = Signature {
+        name: "attention",
+        summary: "causal grouped-query attention over paged keys and values, with an optional window",
+        gpu_needs: Some(
+            "f16 or bf16 throughout, and head and page sizes that are multiples of 16, with heads up to 256",
+        ),
+        operands: &[
+            Operand::new(In, "queries", &["rows", "width"], DType::FLOATS),
+            Operand::new(In, "key_pages", PAGES, DType::FLOATS),
+            Operand::new(In, "value_pages", PAGES, DType::FLOATS),
+            Operand::new(In, "page_table", &["sequences", "table_width"], &[DType::I32]),
+            Operand::new(In, "lengths", &["sequences"], &[DType::I32]),
+            Operand::new(In, "query_offsets", &["boundaries"], &[DType::I32]).optional(),
+            Operand::new(Out, "out", &["rows", "width"], DType::FLOATS),
+        ],
+    };
+    type Problem = Problem;
+
+    fn problem(&self, inputs: &Operands) -> Result<Problem> {
+        let (rows, sequences, width) = (inputs.dim("rows")?, inputs.dim("sequences")?, inputs.dim("width")?);
+        let (kv_heads, head_size) = (inputs.dim("kv_heads")?, inputs.dim("head_size")?);
+        let (page_size, table_width) = (inputs.dim("page_size")?, inputs.dim("table_width")?);
+        let (capacity, limit) = (page_size * table_width, Signature::MAX_DIMENSION);
+        require!(
+            capacity <= limit,
+            "`page_table` describes {capacity} tokens a sequence, and the limit is {limit}"
+        );
+        require!(
+            width.is_multiple_of(kv_heads * head_size),
+            "`queries` is {width} wide, which is no multiple of {kv_heads} KV heads of size {head_size}"
+        );
+        require!(
+            self.scale > 0.0 && self.scale.is_finite(),
+            "the scale is {}, but must be positive",
+            self.scale
+        );
+        require!(self.window != Some(0), "a window must hold at least one token");
+        let decoding = !inputs.has("query_offsets");
+        if decoding {
+            require!(rows == sequences, "{rows} queries for {sequences} sequences need `query_offsets`");
+        } else {
+            let (given, needed) = (inputs.dim("boundaries")?, sequences + 1);
+            require!(given == needed, "{sequences} sequences need {needed} `query_offsets`, not {given}");
+        }
+        Ok(Problem {
+            scale: self.scale,
+            window: self.window.map_or(capacity, |window| window.min(capacity)),
+            dtype: inputs.dtype("queries")?,
+            cache: inputs.shared_dtype("key_pages", &["value_pages"])?,
+            rows,
+            sequences,
+            heads: width / head_size,
+            kv_heads,
+            head_size,
+            pages: inputs.dim("pages")?,
+            page_size,
+            table_width,
+            decoding,
+        })
+    }
+
+    fn outputs(p: &Problem) -> Vec<Spec> {
+        vec![Spec::new(p.dtype, [p.rows, p.heads * p.head_size])]
+    }
+
+    /// Lengths are data, so this takes every sequence to fill its table and to have an equal share of the rows.
+    fn cost(p: &Problem) -> Cost {
+        let queries = p.rows.div_ceil(p.sequences).min(p.capacity());
+        let scores: usize = (0..queries).map(|back| (p.capacity() - back).min(p.window)).sum();
+        let tokens_read = (p.window + queries - 1).min(p.capacity());
+        let cache_bytes = (2 * tokens_read * p.kv_heads * p.head_size * p.cache.size()) as f64;
+        let (sequences, width) = (p.sequences as f64, (p.heads * p.head_size) as f64);
+        Cost {
+            operations: 4.0 * sequences * scores as f64 * width,
+            bytes: sequences * cache_bytes + (2 * p.rows * p.dtype.size()) as f64 * width,
+        }
+    }
+
+    fn cases() -> Result<Vec<Case>> {
+        cases::all()
+    }
+
+    fn reference(p: &Problem, io: HostArgs<'_>) -> Result<()> {
+        reference::run(p, io)
+    }
+
+    fn configs(p: &Problem, gpu: &GpuInfo) -> Vec<Config> {
+        plan::configs(p, gpu)
+    }
+
+    fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
+        plan::plan(p, config, gpu)
+    }
+}

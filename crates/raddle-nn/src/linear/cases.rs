@@ -1,0 +1,167 @@
+use raddle_core::DType::{BF16, F16, F32, I32};
+use raddle_core::check::{Case, Purpose};
+use raddle_core::{Constant, DType, Result, Spec};
+
+use super::Linear;
+
+const PAGE_SIZE: usize = 16;
+
+/// A call under construction, with inputs scaled so that each product is of order 1.
+struct Draft {
+    weight: DType,
+    rows: usize,
+    k: usize,
+    n: usize,
+    op: Linear,
+    /// How many roundings to the weights' type the result may be off by, beside its own.
+    roundings: f64,
+    inputs: Vec<(&'static str, Constant)>,
+}
+
+impl Draft {
+    fn new([input, weight, output]: [DType; 3], [rows, k, n]: [usize; 3]) -> Self {
+        let op = Linear { output, norm_eps: 1e-5, rope_scale: 1.0 };
+        let roundings = if input == weight { 0.0 } else { 3.0 };
+        let draft = Self { weight, rows, k, n, op, roundings, inputs: Vec::new() };
+        draft.with("x", Constant::uniform(Spec::new(input, [rows, k]), 0.0, 2.0)).matrix("weight", n)
+    }
+
+    fn with(mut self, name: &'static str, input: Constant) -> Self {
+        self.inputs.retain(|(known, _)| *known != name);
+        self.inputs.push((name, input));
+        self
+    }
+
+    fn matrix(self, name: &'static str, rows: usize) -> Self {
+        let matrix =
+            Constant::uniform(Spec::new(self.weight, [rows, self.k]), 0.0, 1.5 / (self.k as f64).sqrt());
+        self.with(name, matrix)
+    }
+
+    fn vector(self, name: &'static str, length: usize, center: f64) -> Self {
+        let vector = Constant::uniform(Spec::new(self.weight, [length]), center, 0.5);
+        self.with(name, vector)
+    }
+
+    fn indices(self, name: &'static str, value: impl Fn(i32) -> i32) -> Self {
+        let indices = Constant::listed(Spec::new(I32, [self.rows]), (0..self.rows as i32).map(value));
+        self.with(name, indices)
+    }
+
+    fn normalized(self) -> Self {
+        let k = self.k;
+        Self { roundings: 3.0, ..self }.vector("norm_weight", k, 1.0)
+    }
+
+    fn bias(self, name: &'static str, length: usize) -> Self {
+        self.vector(name, length, 0.0)
+    }
+
+    fn residual(self) -> Self {
+        let residual = Constant::uniform(Spec::new(F32, [self.rows, self.n]), 0.0, 2.0);
+        self.with("residual", residual)
+    }
+
+    /// Both factors carry the error of `x`.
+    fn gated(self) -> Self {
+        let n = self.n;
+        Self { roundings: 2.0 * self.roundings, ..self }.matrix("gate_weight", n)
+    }
+
+    /// The rows take every other slot from the last one down, at positions up to 100,000.
+    fn heads(self, kv_heads: usize, head_size: usize, cache: DType) -> Self {
+        let page_count = (2 * self.rows).div_ceil(PAGE_SIZE);
+        let pages =
+            Constant::uniform(Spec::new(cache, [page_count, kv_heads, PAGE_SIZE, head_size]), 0.0, 1.0);
+        let pairs = head_size / 2;
+        let frequencies = (0..pairs).map(|pair| 1e4f64.powf(-(pair as f64) / pairs as f64));
+        self.matrix("key_weight", kv_heads * head_size)
+            .matrix("value_weight", kv_heads * head_size)
+            .with("frequencies", Constant::listed(Spec::new(F32, [pairs]), frequencies))
+            .indices("positions", |row| (row * 7919 + 99_999) % 100_003)
+            .indices(
+                "slots",
+                |row| if row % 5 == 2 { -1 } else { (page_count * PAGE_SIZE) as i32 - 1 - 2 * row },
+            )
+            .with("key_pages", pages.clone())
+            .with("value_pages", pages)
+    }
+
+    fn head_norms(mut self, head_size: usize) -> Self {
+        self.op.rope_scale = 1.14;
+        self.vector("query_norm", head_size, 1.0).vector("key_norm", head_size, 1.0)
+    }
+
+    fn case(self, name: impl Into<String>, purpose: Purpose) -> Result<Case> {
+        const F32_SUMS: f64 = 5e-5;
+        let stored = self
+            .inputs
+            .iter()
+            .filter(|(name, _)| *name == "key_pages")
+            .map(|(_, pages)| pages.spec().dtype());
+        let last_rounding = stored.map(DType::roundoff).fold(self.op.output.roundoff(), f64::max);
+        let tolerance = self.roundings * self.weight.roundoff() + last_rounding + F32_SUMS;
+        Ok(Case::new(name, purpose, &self.op, self.inputs)?.within(tolerance))
+    }
+}
+
+pub(super) fn all() -> Result<Vec<Case>> {
+    let mut cases = Vec::new();
+    for rows in [1, 7, 150] {
+        for (name, draft) in edges(rows) {
+            cases.push(draft.case(format!("{name}, rows {rows}"), Purpose::Edge)?);
+        }
+        for slot in [-2, (2 * rows).next_multiple_of(PAGE_SIZE) as i32] {
+            let draft = Draft::new([F32, BF16, BF16], [rows, 64, 64]).normalized().heads(1, 64, BF16);
+            let draft = draft.indices("slots", |row| if row == 0 { slot } else { row });
+            cases.push(draft.case(format!("slot {slot}, rows {rows}"), Purpose::Refusal)?);
+        }
+    }
+    let tall = Draft::new([F32, BF16, F32], [2, 264, 20_011]).normalized();
+    cases.push(tall.case("more tiles than blocks", Purpose::Edge)?);
+    cases.push(Draft::new([BF16, BF16, F32], [1, 18_952, 40]).residual().case("long rows", Purpose::Edge)?);
+    cases.push(Draft::new([BF16, BF16, F32], [1100, 72, 300]).case("several bands of tiles", Purpose::Edge)?);
+
+    for (model, sizes) in [("1B", [2048, 8, 64, 8192, 128_256]), ("7B", [3584, 4, 128, 18_944, 152_064])] {
+        for rows in [1, 2048] {
+            for (name, draft) in layers(rows, sizes) {
+                cases.push(draft.case(format!("{model} {name}, rows {rows}"), Purpose::Benchmark)?);
+            }
+        }
+    }
+    Ok(cases)
+}
+
+fn edges(rows: usize) -> Vec<(&'static str, Draft)> {
+    let draft = |types, k, n| Draft::new(types, [rows, k, n]);
+    let narrow = [F32, BF16, BF16];
+    let biased = |draft: Draft, n, kv| draft.bias("bias", n).bias("key_bias", kv).bias("value_bias", kv);
+    vec![
+        ("bias and residual", draft([BF16, BF16, F32], 1096, 301).bias("bias", 301).residual()),
+        ("f16, odd sizes", draft([F32, F16, F16], 77, 13)),
+        ("f32", draft([F32; 3], 100, 37).normalized().bias("bias", 37).residual()),
+        ("gated", draft(narrow, 576, 203).normalized().gated().bias("bias", 203).bias("gate_bias", 203)),
+        ("heads of 96", biased(draft(narrow, 200, 288).normalized().heads(1, 96, BF16), 288, 96)),
+        (
+            "normalized heads",
+            biased(draft(narrow, 136, 256).normalized().heads(2, 128, BF16), 256, 256).head_norms(128),
+        ),
+        (
+            "f32 queries, f16 pages",
+            draft([F32, BF16, F32], 72, 128).normalized().heads(2, 64, F16).head_norms(64),
+        ),
+    ]
+}
+
+fn layers(rows: usize, [hidden, kv_heads, head_size, ffn, vocab]: [usize; 5]) -> Vec<(&'static str, Draft)> {
+    let normalized = |output, n| Draft::new([F32, BF16, output], [rows, hidden, n]).normalized();
+    let to_stream = |k| Draft::new([BF16, BF16, F32], [rows, k, hidden]).residual();
+    let mut layers = vec![
+        ("qkv", normalized(BF16, hidden).heads(kv_heads, head_size, BF16)),
+        ("output", to_stream(hidden)),
+        ("gate and up", normalized(BF16, ffn).gated()),
+        ("down", to_stream(ffn)),
+    ];
+    layers.extend((rows == 1).then(|| ("head", normalized(F32, vocab))));
+    layers
+}

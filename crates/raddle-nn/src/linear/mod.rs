@@ -1,0 +1,243 @@
+//! The matrix product of a network's layers, with what comes just before and after it.
+
+mod cases;
+mod plan;
+mod reference;
+
+use raddle_core::Access::{In, InOut, Out};
+use raddle_core::check::Case;
+use raddle_core::{
+    Config, Cost, DType, GpuInfo, HostArgs, Op, Operand, Operands, Plan, Result, Signature, Spec, require,
+};
+
+/// `x · weightᵀ + bias`. The optional operands that a call has decide what is fused with it.
+///
+/// With `norm_weight`, the rows of `x` are RMS-normalized first. Then at most one of these follows:
+///
+/// - `residual` is added.
+/// - With `gate_weight`, the result is multiplied by `silu(x · gate_weightᵀ + gate_bias)`.
+/// - With `key_weight`, the result is attention's queries, and keys and values are projected too. Query and
+///   key heads are RMS-normalized if `query_norm` and `key_norm` are given. Elements `i` and
+///   `i + head_size / 2` of each are then rotated by `positions[row] * frequencies[i]`, rounded to f32. Keys
+///   and values go to token `slots[row] % page_size` of page `slots[row] / page_size`, or nowhere if the slot
+///   is -1. No two rows may name the same slot.
+///
+/// Sums are in f32. On a GPU, `x` is rounded to the weights' type after its norm.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear {
+    /// The type of the result.
+    pub output: DType,
+    /// The epsilon of every norm.
+    pub norm_eps: f32,
+    /// The factor on the rotation's cosines and sines.
+    pub rope_scale: f32,
+}
+
+impl Linear {
+    /// A product whose result is of type `output`, with an epsilon of 1e-6 and plain rotations.
+    pub fn new(output: DType) -> Self {
+        Self { output, norm_eps: 1e-6, rope_scale: 1.0 }
+    }
+}
+
+/// A validated call of [`Linear`].
+pub struct Problem {
+    op: Linear,
+    input: DType,
+    weight: DType,
+    rows: usize,
+    /// The width of `x`.
+    k: usize,
+    /// The width of the result.
+    n: usize,
+    normalized: bool,
+    epilogue: Epilogue,
+}
+
+#[derive(Clone, Copy)]
+enum Epilogue {
+    Plain { residual: bool },
+    Gated,
+    Heads(Heads),
+}
+
+#[derive(Clone, Copy)]
+struct Heads {
+    kv_heads: usize,
+    head_size: usize,
+    pages: usize,
+    page_size: usize,
+    cache: DType,
+    normalized: bool,
+}
+
+impl Heads {
+    fn new(inputs: &Operands) -> Result<Self> {
+        let (kv_heads, head_size) = (inputs.dim("kv_heads")?, inputs.dim("head_size")?);
+        let (n, kv_width, pairs) = (inputs.dim("n")?, inputs.dim("kv_width")?, inputs.dim("pairs")?);
+        require!(head_size == 2 * pairs, "{pairs} `frequencies` do not rotate heads of size {head_size}");
+        require!(
+            n.is_multiple_of(head_size),
+            "the {n} rows of `weight` are not whole heads of size {head_size}"
+        );
+        require!(
+            kv_width == kv_heads * head_size,
+            "`key_weight` has {kv_width} rows, but the pages hold {kv_heads} heads of size {head_size}"
+        );
+        Ok(Self {
+            kv_heads,
+            head_size,
+            pages: inputs.dim("pages")?,
+            page_size: inputs.dim("page_size")?,
+            cache: inputs.shared_dtype("key_pages", &["value_pages"])?,
+            normalized: inputs.has("key_norm"),
+        })
+    }
+
+    fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_size
+    }
+
+    fn slots(&self) -> usize {
+        self.pages * self.page_size
+    }
+
+    /// Where the pages hold `head` of the token in `slot`.
+    fn offset(&self, slot: usize, head: usize) -> usize {
+        ((slot / self.page_size * self.kv_heads + head) * self.page_size + slot % self.page_size)
+            * self.head_size
+    }
+}
+
+impl Problem {
+    /// The rows of all weight matrices together.
+    fn weight_rows(&self) -> usize {
+        match self.epilogue {
+            Epilogue::Plain { .. } => self.n,
+            Epilogue::Gated => 2 * self.n,
+            Epilogue::Heads(heads) => self.n + 2 * heads.kv_width(),
+        }
+    }
+}
+
+/// Operands of the weights' type.
+const PARAMETERS: &[&str] = &[
+    "norm_weight",
+    "bias",
+    "gate_weight",
+    "gate_bias",
+    "key_weight",
+    "key_bias",
+    "value_weight",
+    "value_bias",
+    "query_norm",
+    "key_norm",
+];
+
+/// The operands of the first list come all or none, and those of the second only with them.
+const COMPANIONS: &[(&[&str], &[&str])] = &[
+    (&["gate_weight"], &["gate_bias"]),
+    (&["query_norm", "key_norm"], &[]),
+    (
+        &["key_weight", "value_weight", "frequencies", "positions", "slots", "key_pages", "value_pages"],
+        &["key_bias", "value_bias", "key_norm"],
+    ),
+];
+
+const PAGES: &[&str] = &["pages", "kv_heads", "page_size", "head_size"];
+
+impl Op for Linear {
+    const SIGNATURE: Signature = Signature {
+        name: "linear",
+        summary: "a matrix product, fused with a norm and with a residual, a SiLU gate, or RoPE and the KV write",
+        gpu_needs: Some("f16 or bf16 weights, with other 16-bit operands of the same type"),
+        operands: &[
+            Operand::new(In, "x", &["rows", "k"], DType::FLOATS),
+            Operand::new(In, "norm_weight", &["k"], DType::FLOATS).optional(),
+            Operand::new(In, "weight", &["n", "k"], DType::FLOATS),
+            Operand::new(In, "bias", &["n"], DType::FLOATS).optional(),
+            Operand::new(In, "residual", &["rows", "n"], &[DType::F32]).optional(),
+            Operand::new(In, "gate_weight", &["n", "k"], DType::FLOATS).optional(),
+            Operand::new(In, "gate_bias", &["n"], DType::FLOATS).optional(),
+            Operand::new(In, "key_weight", &["kv_width", "k"], DType::FLOATS).optional(),
+            Operand::new(In, "key_bias", &["kv_width"], DType::FLOATS).optional(),
+            Operand::new(In, "value_weight", &["kv_width", "k"], DType::FLOATS).optional(),
+            Operand::new(In, "value_bias", &["kv_width"], DType::FLOATS).optional(),
+            Operand::new(In, "query_norm", &["head_size"], DType::FLOATS).optional(),
+            Operand::new(In, "key_norm", &["head_size"], DType::FLOATS).optional(),
+            Operand::new(In, "frequencies", &["pairs"], &[DType::F32]).optional(),
+            Operand::new(In, "positions", &["rows"], &[DType::I32]).optional(),
+            Operand::new(In, "slots", &["rows"], &[DType::I32]).optional(),
+            Operand::new(InOut, "key_pages", PAGES, DType::FLOATS).optional(),
+            Operand::new(InOut, "value_pages", PAGES, DType::FLOATS).optional(),
+            Operand::new(Out, "out", &["rows", "n"], DType::FLOATS),
+        ],
+    };
+    type Problem = Problem;
+
+    fn problem(&self, inputs: &Operands) -> Result<Problem> {
+        require!(DType::FLOATS.contains(&self.output), "the result cannot be {}", self.output);
+        require!(self.norm_eps >= 0.0, "norm_eps is {}, but must be at least 0", self.norm_eps);
+        for (together, dependent) in COMPANIONS {
+            if let Some(given) = together.iter().chain(*dependent).find(|name| inputs.has(name)) {
+                for needed in *together {
+                    require!(inputs.has(needed), "`{given}` is given without `{needed}`");
+                }
+            }
+        }
+        let epilogue = match ["residual", "gate_weight", "key_weight"].map(|name| inputs.has(name)) {
+            [residual, false, false] => Epilogue::Plain { residual },
+            [false, true, false] => Epilogue::Gated,
+            [false, false, true] => Epilogue::Heads(Heads::new(inputs)?),
+            _ => {
+                return Err(raddle_core::invalid!(
+                    "give at most one of `residual`, `gate_weight` and `key_weight`"
+                ));
+            }
+        };
+        Ok(Problem {
+            op: *self,
+            input: inputs.dtype("x")?,
+            weight: inputs.shared_dtype("weight", PARAMETERS)?,
+            rows: inputs.dim("rows")?,
+            k: inputs.dim("k")?,
+            n: inputs.dim("n")?,
+            normalized: inputs.has("norm_weight"),
+            epilogue,
+        })
+    }
+
+    fn outputs(p: &Problem) -> Vec<Spec> {
+        vec![Spec::new(p.op.output, [p.rows, p.n])]
+    }
+
+    fn cost(p: &Problem) -> Cost {
+        let fused_bytes = match p.epilogue {
+            Epilogue::Plain { residual: true } => p.n * size_of::<f32>(),
+            Epilogue::Heads(heads) => 2 * heads.kv_width() * heads.cache.size(),
+            _ => 0,
+        };
+        let row_bytes = p.k * p.input.size() + p.n * p.op.output.size() + fused_bytes;
+        let (rows, weights) = (p.rows as f64, p.weight_rows() as f64 * p.k as f64);
+        Cost {
+            operations: 2.0 * rows * weights,
+            bytes: weights * p.weight.size() as f64 + rows * row_bytes as f64,
+        }
+    }
+
+    fn cases() -> Result<Vec<Case>> {
+        cases::all()
+    }
+
+    fn reference(p: &Problem, io: HostArgs<'_>) -> Result<()> {
+        reference::run(p, io)
+    }
+
+    fn configs(p: &Problem, gpu: &GpuInfo) -> Vec<Config> {
+        plan::configs(p, gpu)
+    }
+
+    fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
+        plan::plan(p, config, gpu)
+    }
+}

@@ -1,0 +1,81 @@
+use raddle_core::DType::{F32, I32};
+use raddle_core::check::{Case, Purpose};
+use raddle_core::{Constant, Result, Spec};
+
+use super::{Sample, SampleSettings};
+
+/// A call whose rows take `settings` in turn. With `slots`, it has a history for each row.
+fn case(
+    name: &str,
+    purpose: Purpose,
+    logits: Constant,
+    settings: &[SampleSettings],
+    slots: &[i32],
+) -> Result<Case> {
+    let shape = logits.spec().shape().to_vec();
+    let rows = shape[0];
+    let fields = settings.iter().flat_map(|settings| settings.row());
+    let mut inputs = vec![
+        ("logits", logits),
+        ("settings", Constant::listed(Spec::new(F32, [rows, SampleSettings::FIELDS]), fields)),
+        ("seeds", Constant::uniform(Spec::new(I32, [rows, 2]), 0.0, 2e9)),
+    ];
+    if !slots.is_empty() {
+        inputs.push(("slots", Constant::listed(Spec::new(I32, [rows]), slots.iter().copied())));
+        inputs.push(("history", Constant::listed(Spec::new(I32, shape), [0, 1, 0, 2, 0, 7, 0])));
+    }
+    Ok(Case::new(name, purpose, &Sample, inputs)?.within(1e-5))
+}
+
+pub(super) fn all() -> Result<Vec<Case>> {
+    let plain = SampleSettings::default();
+    let greedy = SampleSettings { temperature: 0.0, ..plain };
+    let chat = SampleSettings { temperature: 0.7, top_k: 20.0, top_p: 0.8, ..plain };
+    let penalized = |settings| SampleSettings {
+        repetition_penalty: 1.3,
+        presence_penalty: -0.9,
+        frequency_penalty: 0.4,
+        ..settings
+    };
+    let mixed = [
+        plain,
+        greedy,
+        chat,
+        SampleSettings { top_k: 1.0, ..plain },
+        SampleSettings { top_k: 3.0, temperature: 5.0, ..plain },
+        SampleSettings { top_k: 700.0, temperature: 9.0, ..plain },
+        SampleSettings { top_p: 0.3, temperature: 2.0, ..plain },
+        SampleSettings { top_p: 0.0, ..plain },
+        SampleSettings { min_p: 0.6, temperature: 1.5, ..plain },
+        SampleSettings { top_k: 50.0, top_p: 0.55, min_p: 0.9, temperature: 3.0, ..plain },
+        penalized(greedy),
+        penalized(plain),
+        penalized(chat),
+    ];
+    let rows = 4 * mixed.len();
+    let slots: Vec<i32> = (0..rows as i32).rev().map(|slot| if slot % 9 == 0 { -1 } else { slot }).collect();
+    let random = |rows, vocab: usize, center| Constant::uniform(Spec::new(F32, [rows, vocab]), center, 8.0);
+    let tied = Constant::listed(
+        Spec::new(F32, [rows, 301]),
+        [0.0, 2.0, -0.0, f64::NEG_INFINITY, 2.0, 1.0, -1.0, 0.5],
+    );
+    let (inf, nan) = (f64::INFINITY, f64::NAN);
+    let broken = Constant::listed(
+        Spec::new(F32, [4, 3]),
+        [1.0, nan, 2.0, 0.0, inf, 1.0, -inf, -inf, -inf, -inf, 0.0, 1.0],
+    );
+
+    [
+        case("five tokens", Purpose::Edge, random(rows, 5, 0.0), &mixed, &slots),
+        case("odd vocabulary", Purpose::Edge, random(rows, 5003, 0.0), &mixed, &slots),
+        case("negative logits, no history", Purpose::Edge, random(rows, 1024, -100.0), &mixed, &[]),
+        case("more groups than threads", Purpose::Edge, random(mixed.len(), 70_001, 0.0), &mixed, &[]),
+        case("ties and banned tokens", Purpose::Edge, tied, &mixed, &slots),
+        case("logits that are no distribution", Purpose::Edge, broken, &[chat, greedy], &[0, 1, 2, 3]),
+        case("slot past the end", Purpose::Refusal, random(2, 64, 0.0), &[plain], &[0, 2]),
+        case("greedy, 152064", Purpose::Benchmark, random(1, 152_064, 0.0), &[greedy], &[]),
+        case("top-k 20 and top-p, 152064", Purpose::Benchmark, random(1, 152_064, 0.0), &[chat], &[]),
+    ]
+    .into_iter()
+    .collect()
+}

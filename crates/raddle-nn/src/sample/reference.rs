@@ -1,0 +1,63 @@
+use raddle_core::{HostArgs, Result};
+
+use super::{Problem, Sample, SampleSettings, noise, seed};
+use crate::{bounded_or_none, exact_row, log_sum_exp};
+
+pub(super) fn run(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
+    let (mut tokens, mut logprobs) = (io.output("tokens")?, io.output("logprobs")?);
+    let histories: &mut [i32] = if p.histories > 0 { io.output("history")?.into_slice()? } else { &mut [] };
+    let all_settings: &[SampleSettings] = bytemuck::cast_slice(io.input("settings")?.slice::<f32>()?);
+
+    for (row, settings) in all_settings.iter().enumerate() {
+        let slot = io.optional("slots").map_or(-1, |slots| slots.get(row) as i32);
+        let history =
+            bounded_or_none("slots", slot, p.histories)?.map(|slot| &mut histories[slot * p.vocab..]);
+        let logits = exact_row(io.input("logits")?, row, p.vocab);
+        let total = log_sum_exp(&logits);
+        if !total.is_finite() {
+            tokens.set(row, -1.0);
+            logprobs.set(row, f64::NAN);
+            continue;
+        }
+
+        let entry = |token: usize| history.as_ref().map_or(0, |history| history[token]);
+        let scores: Vec<f32> =
+            (0..p.vocab).map(|token| settings.score(logits[token] as f32, entry(token))).collect();
+        let seed = seed(io.input("seeds")?.slice()?, row);
+        let lowest = lowest_kept(settings, &scores);
+        let drawn =
+            |token: usize| scores[token] + if settings.is_random() { noise(seed, token) } else { 0.0 };
+        let kept = (0..p.vocab).filter(|&token| scores[token] >= lowest);
+        let token =
+            kept.reduce(|best, token| if drawn(token) > drawn(best) { token } else { best }).unwrap_or(0);
+
+        tokens.set(row, token as f64);
+        logprobs.set(row, logits[token] - total);
+        if let Some(history) = history {
+            history[token] = history[token].saturating_add(Sample::GENERATED);
+        }
+    }
+    Ok(())
+}
+
+/// The lowest score that passes the filters.
+fn lowest_kept(settings: &SampleSettings, scores: &[f32]) -> f32 {
+    let mut sorted = scores.to_vec();
+    sorted.sort_by(|a, b| b.total_cmp(a));
+    if let Some(&last) = (settings.top_k as usize).checked_sub(1).and_then(|rank| sorted.get(rank)) {
+        sorted.retain(|&score| score >= last);
+    }
+
+    let best = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let mass = |score: f32| (f64::from(score) - f64::from(best)).exp();
+    let total: f64 = sorted.iter().map(|&score| mass(score)).sum();
+    let (mut lowest, mut above) = (best, 0.0);
+    for score in sorted {
+        let past_top_p = settings.top_p < 1.0 && above >= f64::from(settings.top_p) * total;
+        if past_top_p || mass(score) < f64::from(settings.min_p) {
+            break;
+        }
+        (lowest, above) = (score, above + mass(score));
+    }
+    lowest
+}
