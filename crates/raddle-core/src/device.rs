@@ -73,6 +73,11 @@ impl Device {
         }
     }
 
+    /// The card's product name, or `cpu`.
+    pub fn name(&self) -> &str {
+        self.gpu_info().map_or("cpu", |gpu| &gpu.name)
+    }
+
     /// A tensor of zeros. On the CPU, its pages take memory only once they are written.
     pub fn zeros(&self, spec: Spec) -> Result<Tensor> {
         let buffer = match self {

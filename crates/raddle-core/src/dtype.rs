@@ -53,6 +53,12 @@ impl DType {
         }
     }
 
+    /// The largest relative gap between neighbouring values. Two results that are all but equal can be this
+    /// far apart once each has been rounded.
+    pub fn spacing(self) -> f64 {
+        2.0 * self.roundoff()
+    }
+
     /// Reads element `index` of `bytes`.
     pub(crate) fn load(self, bytes: &[u8], index: usize) -> f64 {
         with_element!(self, T => cast_slice::<u8, T>(bytes)[index].widen())

@@ -1,5 +1,9 @@
 //! An operator's operands as host slices.
 
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
 use crate::{DType, Element, Result, invalid};
 
 /// The operands of one call on the CPU, by the names in the operator's signature.
@@ -45,9 +49,22 @@ impl<'a> Input<'a> {
         self.dtype.load(self.bytes, index)
     }
 
+    /// Fills `values` with the elements from `start` on, whatever their type.
+    pub fn read(&self, start: usize, values: &mut [f32]) {
+        let bytes = &self.bytes[start * self.dtype.size()..][..values.len() * self.dtype.size()];
+        match self.dtype {
+            DType::F32 => values.copy_from_slice(cast_slice(bytes)),
+            DType::F16 => cast_slice::<u8, f16>(bytes).convert_to_f32_slice(values),
+            DType::BF16 => cast_slice::<u8, bf16>(bytes).convert_to_f32_slice(values),
+            dtype => {
+                values.iter_mut().zip(0..).for_each(|(value, index)| *value = dtype.load(bytes, index) as f32)
+            }
+        }
+    }
+
     /// All elements, which must be of type `T`.
     pub fn slice<T: Element>(&self) -> Result<&'a [T]> {
-        expect::<T>(self.dtype).map(|()| bytemuck::cast_slice(self.bytes))
+        expect::<T>(self.dtype).map(|()| cast_slice(self.bytes))
     }
 }
 
@@ -68,9 +85,20 @@ impl<'a> Output<'a> {
         self.dtype.store(self.bytes, index, value);
     }
 
+    /// Rounds `values` into the elements from `start` on, whatever their type.
+    pub fn write(&mut self, start: usize, values: &[f32]) {
+        let bytes = &mut self.bytes[start * self.dtype.size()..][..values.len() * self.dtype.size()];
+        match self.dtype {
+            DType::F32 => bytes.copy_from_slice(cast_slice(values)),
+            DType::F16 => cast_slice_mut::<u8, f16>(bytes).convert_from_f32_slice(values),
+            DType::BF16 => cast_slice_mut::<u8, bf16>(bytes).convert_from_f32_slice(values),
+            dtype => dtype.fill(bytes, |index| values[index].into()),
+        }
+    }
+
     /// All elements, which must be of type `T`.
     pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
-        expect::<T>(self.dtype).map(|()| bytemuck::cast_slice_mut(self.bytes))
+        expect::<T>(self.dtype).map(|()| cast_slice_mut(self.bytes))
     }
 }
 

@@ -11,11 +11,11 @@ DEVICE void copy_async(u32 destination, const void* source, bool valid) {
                  : "memory");
 }
 
-// Brings eight 16-bit elements to shared memory; those from `valid` on become zero. Without ALIGNED (see
+// Brings eight 16-bit elements to shared memory; those from `valid` on become zero. Without WHOLE (see
 // `load_vector`) the copy is made at once, through registers.
-template <bool ALIGNED, class T> DEVICE void stage_vector(T* destination, const T* source, int valid) {
+template <bool WHOLE, class T> DEVICE void stage_vector(T* destination, const T* source, int valid) {
     static_assert(sizeof(T) == 2, "eight elements must make 16 bytes");
-    if constexpr (ALIGNED) copy_async(shared_address(destination), source, valid > 0);
+    if constexpr (WHOLE) copy_async(shared_address(destination), source, valid > 0);
     else *reinterpret_cast<Vector<T, 8>*>(destination) = load_vector<8, false>(source, valid);
 }
 
@@ -27,5 +27,10 @@ template <int PENDING> DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Asks for a line to be brought into L2. It reads no value, so it may come before a dependent launch's wait.
-DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// Asks for whole vectors of 16 bytes to be brought into L2, on cards that have dependent launch. It reads no
+// value, so it may come before the wait.
+DEVICE void prefetch_to_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}

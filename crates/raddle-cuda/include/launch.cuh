@@ -6,7 +6,8 @@ constexpr int WARP_SIZE = 32;
 constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+// The second bound keeps the assembler from spilling registers for the sake of more resident blocks.
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
 
 DEVICE int lane_index() { return threadIdx.x % WARP_SIZE; }
 DEVICE int warp_index() { return threadIdx.x / WARP_SIZE; }

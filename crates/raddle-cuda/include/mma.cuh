@@ -35,12 +35,12 @@ template <class T> DEVICE FragmentA to_fragment(const Accumulator& left, const A
              pack<T>(right.at[2], right.at[3])}};
 }
 
-// Loads four 8 x 8 matrices; lanes 8i to 8i + 7 give the rows of matrix i.
-template <bool TRANSPOSED> DEVICE void load_matrices(u32& a, u32& b, u32& c, u32& d, const void* row) {
+// Loads four 8 x 8 matrices; lanes 8i to 8i + 7 give the shared addresses of the rows of matrix i.
+template <bool TRANSPOSED> DEVICE void load_matrices(u32& a, u32& b, u32& c, u32& d, u32 row) {
 #define LDMATRIX(modifier)                                                               \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                  : "=r"(a), "=r"(b), "=r"(c), "=r"(d)                                    \
-                 : "r"(shared_address(row))                                              \
+                 : "r"(row)                                                              \
                  : "memory")
     if constexpr (TRANSPOSED) LDMATRIX(".trans");
     else LDMATRIX("");
@@ -57,13 +57,13 @@ template <class T, int ROWS, int COLUMNS> struct alignas(16) Tile {
     T elements[ROWS * PITCH];
 
     // The eight elements from `column`, which is a multiple of 8.
-    DEVICE T* vector(int row, int column) { return elements + offset(0, row, 0, column); }
+    DEVICE T* vector(int row, int column) { return elements + row * PITCH + swizzle(row, column); }
 
     // The 16 x 16 square at (row, column), both multiples of 16, as an A.
     DEVICE FragmentA load_a(int row, int column) const {
         FragmentA a;
         load_matrices<false>(a.at[0], a.at[1], a.at[2], a.at[3],
-                             elements + offset(row, lane_index() % 16, column, lane_index() / 16 * 8));
+                             address(row, lane_index() % 16, column, lane_index() / 16 * 8));
         return a;
     }
 
@@ -72,7 +72,7 @@ template <class T, int ROWS, int COLUMNS> struct alignas(16) Tile {
         int lane = lane_index();
         FragmentPairB b;
         load_matrices<false>(b.half[0].at[0], b.half[0].at[1], b.half[1].at[0], b.half[1].at[1],
-                             elements + offset(row, lane % 8 + lane / 16 * 8, column, lane & 8));
+                             address(row, lane % 8 + lane / 16 * 8, column, lane & 8));
         return b;
     }
 
@@ -80,15 +80,17 @@ template <class T, int ROWS, int COLUMNS> struct alignas(16) Tile {
     DEVICE FragmentPairB load_b_transposed(int row, int column) const {
         FragmentPairB b;
         load_matrices<true>(b.half[0].at[0], b.half[0].at[1], b.half[1].at[0], b.half[1].at[1],
-                            elements + offset(row, lane_index() % 16, column, lane_index() / 16 * 8));
+                            address(row, lane_index() % 16, column, lane_index() / 16 * 8));
         return b;
     }
 
   private:
+    DEVICE static int swizzle(int row, int column) { return SWIZZLED ? column ^ (row & 7) * 8 : column; }
+
     // The square's corner and the lane's place in it stay apart, so that most of the corner folds into the
     // instruction's constant offset and a lane keeps few addresses in registers.
-    DEVICE static int offset(int row, int lane_row, int column, int lane_column) {
-        if constexpr (!SWIZZLED) return (row + lane_row) * PITCH + column + lane_column;
-        return row * PITCH + (column & ~63) + lane_row * PITCH + ((lane_column ^ lane_row % 8 * 8) ^ (column & 63));
+    DEVICE u32 address(int row, int lane_row, int column, int lane_column) const {
+        u32 in_square = 2 * (lane_row * PITCH + swizzle(lane_row, lane_column + (column & 63)));
+        return shared_address(elements) + in_square + 2 * (row * PITCH + (column & ~63));
     }
 };

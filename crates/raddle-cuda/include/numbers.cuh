@@ -29,6 +29,23 @@ DEVICE float fast_exp2(float x) {
     return power;
 }
 
+// The sine and cosine of an angle of up to 2^24 radians, to about 1e-6.
+DEVICE float2 sine_and_cosine(float angle) {
+    // 2 pi in two parts, so that taking whole turns away loses nothing.
+    constexpr float TURN = 6.2831854820251465f, TURN_REST = -1.7484556000744883e-7f;
+    float turns = rintf(angle * (1 / TURN));
+    float rest = fmaf(-turns, TURN_REST, fmaf(-turns, TURN, angle));
+    return {__sinf(rest), __cosf(rest)};
+}
+
+// Element `counter` of the SplitMix64 sequence, as the host's `mix_bits` gives it.
+DEVICE u64 mix_bits(u64 counter) {
+    u64 bits = (counter + 1) * 0x9e3779b97f4a7c15ull;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
+    return bits ^ bits >> 31;
+}
+
 DEVICE float widen(float value) { return value; }
 DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 DEVICE float widen(f16 value) {
@@ -60,11 +77,18 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
     T at[N];
 };
 
+template <class To, class From, int N> DEVICE Vector<To, N> convert(Vector<From, N> from) {
+    Vector<To, N> to;
+#pragma unroll
+    for (int i = 0; i < N; ++i) to.at[i] = narrow<To>(widen(from.at[i]));
+    return to;
+}
+
 // Reads N elements, of which only the first `valid` exist; the others come back as zero.
-// ALIGNED promises an aligned address, and that `valid` is not between 0 and N.
-template <int N, bool ALIGNED, class T> DEVICE Vector<T, N> load_vector(const T* source, int valid) {
+// WHOLE promises an aligned address, and that `valid` is not between 0 and N.
+template <int N, bool WHOLE, class T> DEVICE Vector<T, N> load_vector(const T* source, int valid) {
     Vector<T, N> vector = {};
-    if constexpr (ALIGNED) {
+    if constexpr (WHOLE) {
         if (valid > 0) vector = *reinterpret_cast<const Vector<T, N>*>(source);
     } else {
 #pragma unroll
@@ -75,8 +99,8 @@ template <int N, bool ALIGNED, class T> DEVICE Vector<T, N> load_vector(const T*
 }
 
 // The counterpart of `load_vector`.
-template <bool ALIGNED, class T, int N> DEVICE void store_vector(T* destination, Vector<T, N> vector, int valid) {
-    if constexpr (ALIGNED) {
+template <bool WHOLE, class T, int N> DEVICE void store_vector(T* destination, Vector<T, N> vector, int valid) {
+    if constexpr (WHOLE) {
         if (valid > 0) *reinterpret_cast<Vector<T, N>*>(destination) = vector;
     } else {
 #pragma unroll

@@ -27,6 +27,16 @@ template <int LANES = WARP_SIZE, class T, class Combine> DEVICE T warp_reduce(T 
     return value;
 }
 
+// The sum of this lane's value and those of the lanes before it.
+DEVICE int warp_prefix_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+        int before = __shfl_up_sync(ALL_LANES, value, distance);
+        if (lane_index() >= distance) value += before;
+    }
+    return value;
+}
+
 // Combines the whole block, and gives every thread the result. All threads must call it.
 template <class T, class Combine> DEVICE T block_reduce(T value, Combine combine) {
     static_assert((WARPS & (WARPS - 1)) == 0, "the warps are combined as a binary tree");
@@ -39,18 +49,31 @@ template <class T, class Combine> DEVICE T block_reduce(T value, Combine combine
     return warp_reduce<WARPS>(value, combine);
 }
 
+// What to subtract before taking exponentials, so that values that are all -inf give zeros and not NaN.
+DEVICE float finite_peak(float peak) { return peak == -infinity() ? 0.0f : peak; }
+
 // The maximum of some values and the sum of their exponentials relative to it, which merge without overflow.
 struct SoftmaxSum {
     float peak, sum;
 
     DEVICE static SoftmaxSum empty() { return {-infinity(), 0.0f}; }
+
     // A NaN leaves the peak alone, and spreads through the sum.
-    DEVICE static SoftmaxSum of(float value) { return {value, value == value ? 1.0f : value}; }
-    DEVICE float log_sum_exp() const { return peak + logf(sum); }
+    template <int N> DEVICE static SoftmaxSum of(Vector<float, N> values) {
+        SoftmaxSum total = empty();
+#pragma unroll
+        for (float value : values.at) total.peak = fmaxf(total.peak, value);
+#pragma unroll
+        for (float value : values.at) total.sum += __expf(value - finite_peak(total.peak));
+        return total;
+    }
+
+    // The logarithm of the share that one of the values has in the softmax.
+    DEVICE float log_share(float value) const { return value - peak - logf(sum); }
 
     DEVICE SoftmaxSum operator+(SoftmaxSum other) const {
         float top = fmaxf(peak, other.peak);
-        float base = top == -infinity() ? 0.0f : top;
+        float base = finite_peak(top);
         // Rounded one by one, as a fused multiply-add would depend on which side is which.
         return {top, __fmul_rn(sum, __expf(peak - base)) + __fmul_rn(other.sum, __expf(other.peak - base))};
     }

@@ -11,7 +11,7 @@ fn every_header_stands_alone_on_every_architecture() {
         source: Source { name: "alone.cu", text },
         headers: &[],
         entry: "nothing",
-        defines: vec![("HEADER", format!("<{name}>"))],
+        defines: vec![("HEADER", format!("<{name}>")), ("THREADS", "128".into())],
     };
     let kernels: Vec<_> = HEADERS.iter().map(including).collect();
 

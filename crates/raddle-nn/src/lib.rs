@@ -15,6 +15,7 @@ mod gather;
 mod linear;
 mod rms_norm;
 mod sample;
+mod simd;
 mod token_logprobs;
 
 pub use attention::Attention;
@@ -47,6 +48,13 @@ fn bounded(name: &str, value: i32, size: usize) -> Result<usize> {
 /// As [`bounded`], where -1 stands for none.
 fn bounded_or_none(name: &str, value: i32, size: usize) -> Result<Option<usize>> {
     (value != -1).then(|| bounded(name, value, size)).transpose()
+}
+
+/// The first `length` elements of an operand.
+fn widened(input: Input<'_>, length: usize) -> Vec<f32> {
+    let mut values = vec![0.0; length];
+    input.read(0, &mut values);
+    values
 }
 
 /// Row `row` of a matrix that is `width` wide, exactly, for references.

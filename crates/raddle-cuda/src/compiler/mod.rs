@@ -115,7 +115,9 @@ impl Compiler {
 
     fn program(&self, kernel: &Kernel, arch: Arch) -> Program {
         let mut options = vec![format!("--gpu-architecture={arch}")];
-        options.extend(["--std=c++17", "--generate-line-info"].map(String::from));
+        options.extend(
+            ["--std=c++17", "--device-as-default-execution-space", "--generate-line-info"].map(String::from),
+        );
         if self.version() >= (12, 9) {
             // NVRTC would otherwise keep a second copy of everything in the driver's cache.
             options.push("--no-cache".into());

@@ -109,7 +109,7 @@ impl Draft {
     /// Tensor cores take the softmax's shares in the queries' type, and the result is rounded to it again.
     fn case(&self, name: impl Into<String>, purpose: Purpose) -> Result<Case> {
         Ok(Case::new(name, purpose, &self.op(), self.inputs(purpose))?
-            .within(3.0 * self.dtype.roundoff() + 2e-5))
+            .within(self.dtype.roundoff() + self.dtype.spacing() + 2e-5))
     }
 
     /// The same call with `values` in one index operand.

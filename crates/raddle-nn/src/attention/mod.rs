@@ -1,6 +1,7 @@
 //! Causal attention over a paged KV cache.
 
 mod cases;
+mod cpu;
 mod plan;
 mod reference;
 mod sequences;
@@ -145,6 +146,10 @@ impl Op for Attention {
 
     fn reference(p: &Problem, io: HostArgs<'_>) -> Result<()> {
         reference::run(p, io)
+    }
+
+    fn cpu(p: &Problem, io: HostArgs<'_>) -> Result<()> {
+        cpu::run(p, io)
     }
 
     fn configs(p: &Problem, gpu: &GpuInfo) -> Vec<Config> {

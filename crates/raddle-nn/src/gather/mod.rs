@@ -7,9 +7,10 @@ use raddle_core::{
     Signature, Spec,
 };
 
-use crate::bounded;
+use crate::bounded_or_none;
 
 /// `out[r] = table[indices[r]]`, widened to f32: an embedding lookup, or a choice among activations.
+/// Index -1 is padding, and gives zeros.
 #[derive(Clone, Copy, Debug)]
 pub struct Gather;
 
@@ -59,11 +60,11 @@ impl Op for Gather {
         };
         let spread = (0..2048).map(|row| row * 7919 % 32000).collect();
         Ok(vec![
-            case("bf16", Purpose::Edge, DType::BF16, [50, 2568], vec![49, 0, 7, 7])?,
+            case("bf16", Purpose::Edge, DType::BF16, [50, 2568], vec![49, 0, -1, 7, 7])?,
             case("f16, odd width", Purpose::Edge, DType::F16, [9, 77], vec![8, 3, 0])?,
             case("f32, one row", Purpose::Edge, DType::F32, [5, 576], vec![4])?,
             case("index past the end", Purpose::Refusal, DType::BF16, [9, 64], vec![0, 9])?,
-            case("negative index", Purpose::Refusal, DType::BF16, [9, 64], vec![-1])?,
+            case("negative index", Purpose::Refusal, DType::BF16, [9, 64], vec![-2])?,
             case("2048 embeddings", Purpose::Benchmark, DType::BF16, [32000, 3584], spread)?,
         ])
     }
@@ -71,9 +72,13 @@ impl Op for Gather {
     fn reference(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
         let (table, mut out) = (io.input("table")?, io.output("out")?);
         for (row, &index) in io.input("indices")?.slice::<i32>()?.iter().enumerate() {
-            let entry = bounded("indices", index, p.entries)?;
-            (0..p.width)
-                .for_each(|column| out.set(row * p.width + column, table.get(entry * p.width + column)));
+            let entry = bounded_or_none("indices", index, p.entries)?;
+            for column in 0..p.width {
+                out.set(
+                    row * p.width + column,
+                    entry.map_or(0.0, |entry| table.get(entry * p.width + column)),
+                );
+            }
         }
         Ok(())
     }
@@ -86,7 +91,7 @@ impl Op for Gather {
         let threads = config.get("threads")?;
         let launch =
             Launch::new(source!("gather.cu"), "gather", [p.rows, p.width.div_ceil(8 * threads), 1], threads)
-                .define("T", p.dtype)
+                .define("ELEMENT", p.dtype)
                 .define("ALIGNED", p.width.is_multiple_of(8))
                 .dependent()
                 .args(["table", "indices", "out"].map(Arg::Operand))

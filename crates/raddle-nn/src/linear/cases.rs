@@ -99,7 +99,7 @@ impl Draft {
             .iter()
             .filter(|(name, _)| *name == "key_pages")
             .map(|(_, pages)| pages.spec().dtype());
-        let last_rounding = stored.map(DType::roundoff).fold(self.op.output.roundoff(), f64::max);
+        let last_rounding = stored.map(DType::spacing).fold(self.op.output.spacing(), f64::max);
         let tolerance = self.roundings * self.weight.roundoff() + last_rounding + F32_SUMS;
         Ok(Case::new(name, purpose, &self.op, self.inputs)?.within(tolerance))
     }

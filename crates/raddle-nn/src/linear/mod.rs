@@ -1,6 +1,7 @@
 //! The matrix product of a network's layers, with what comes just before and after it.
 
 mod cases;
+mod cpu;
 mod plan;
 mod reference;
 
@@ -231,6 +232,10 @@ impl Op for Linear {
 
     fn reference(p: &Problem, io: HostArgs<'_>) -> Result<()> {
         reference::run(p, io)
+    }
+
+    fn cpu(p: &Problem, io: HostArgs<'_>) -> Result<()> {
+        cpu::run(p, io)
     }
 
     fn configs(p: &Problem, gpu: &GpuInfo) -> Vec<Config> {

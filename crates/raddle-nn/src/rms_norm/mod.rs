@@ -7,7 +7,7 @@ use raddle_core::{
     Result, Signature, Source, Spec, require,
 };
 
-use crate::exact_row;
+use crate::{exact_row, simd, widened};
 
 /// The device function that normalizes a row, which [`Linear`](crate::Linear) shares.
 pub(crate) const ROW_NORM: Source = source!("row_norm.cuh");
@@ -35,9 +35,9 @@ impl Problem {
     pub(crate) fn launch(&self, threads: usize, pointers: [Arg; 3]) -> Launch {
         Launch::new(source!("rms_norm.cu"), "rms_norm", [self.rows, 1, 1], threads)
             .headers(&[ROW_NORM])
-            .define("X", self.input)
-            .define("W", self.weight)
-            .define("Y", self.op.output)
+            .define("INPUT", self.input)
+            .define("WEIGHT", self.weight)
+            .define("OUTPUT", self.op.output)
             .define("ALIGNED", self.width.is_multiple_of(8))
             .dependent()
             .args(pointers)
@@ -45,7 +45,15 @@ impl Problem {
     }
 }
 
-/// Normalizes `values` in place, for references.
+/// Normalizes `values` in place.
+pub(crate) fn normalize(values: &mut [f32], weight: &[f32], eps: f32) {
+    let mut squares = [0.0];
+    simd::dots(values, values, values.len(), &mut squares);
+    let scale = (squares[0] / values.len() as f32 + eps).sqrt().recip();
+    values.iter_mut().zip(weight).for_each(|(value, weight)| *value *= scale * weight);
+}
+
+/// The same without rounding, for references.
 pub(crate) fn normalize_exactly(values: &mut [f64], weight: Input<'_>, eps: f32) {
     let mean_square = values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64;
     for (index, value) in values.iter_mut().enumerate() {
@@ -93,7 +101,7 @@ impl Op for RmsNorm {
             let weight = Constant::uniform(Spec::new(weight, [width]), 1.0, 0.5);
             let case =
                 Case::new(name, purpose, &Self { eps: 1e-5, output }, vec![("x", x), ("weight", weight)]);
-            Ok(case?.within(output.roundoff() + 1e-6))
+            Ok(case?.within(output.spacing() + 1e-6))
         };
         [
             case("f32 to bf16", Purpose::Edge, [F32, BF16, BF16], [3, 576], 40.0),
@@ -112,6 +120,17 @@ impl Op for RmsNorm {
             let mut values = exact_row(io.input("x")?, row, p.width);
             normalize_exactly(&mut values, io.input("weight")?, p.op.eps);
             values.iter().enumerate().for_each(|(column, &value)| out.set(row * p.width + column, value));
+        }
+        Ok(())
+    }
+
+    fn cpu(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
+        let (x, weight, mut out) = (io.input("x")?, widened(io.input("weight")?, p.width), io.output("out")?);
+        let mut values = vec![0.0; p.width];
+        for start in (0..p.rows).map(|row| row * p.width) {
+            x.read(start, &mut values);
+            normalize(&mut values, &weight, p.op.eps);
+            out.write(start, &values);
         }
         Ok(())
     }

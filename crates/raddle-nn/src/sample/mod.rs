@@ -1,6 +1,7 @@
 //! Chooses the next token.
 
 mod cases;
+mod cpu;
 mod reference;
 mod settings;
 
@@ -22,7 +23,7 @@ pub use settings::SampleSettings;
 /// [`Sample::IN_PROMPT`] if the prompt has it, plus [`Sample::GENERATED`] for each time it was drawn; the call
 /// counts its own draw. No two rows may name the same slot.
 ///
-/// A row whose logits are no distribution, as they hold NaN or +∞ or only -∞, gives token -1 and NaN.
+/// A row whose logits or scores are no distribution (NaN, +∞, or only -∞) gives token -1 and NaN.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample;
 
@@ -97,6 +98,10 @@ impl Op for Sample {
 
     fn reference(p: &Problem, io: HostArgs<'_>) -> Result<()> {
         reference::run(p, io)
+    }
+
+    fn cpu(p: &Problem, io: HostArgs<'_>) -> Result<()> {
+        cpu::run(p, io)
     }
 
     fn configs(_: &Problem, _: &GpuInfo) -> Vec<Config> {

@@ -14,15 +14,17 @@ pub(super) fn run(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
             bounded_or_none("slots", slot, p.histories)?.map(|slot| &mut histories[slot * p.vocab..]);
         let logits = exact_row(io.input("logits")?, row, p.vocab);
         let total = log_sum_exp(&logits);
-        if !total.is_finite() {
+        let entry = |token: usize| history.as_ref().map_or(0, |history| history[token]);
+        let scores: Vec<f32> =
+            (0..p.vocab).map(|token| settings.score(logits[token] as f32, entry(token))).collect();
+        if !total.is_finite()
+            || !log_sum_exp(&scores.iter().map(|&score| f64::from(score)).collect::<Vec<_>>()).is_finite()
+        {
             tokens.set(row, -1.0);
             logprobs.set(row, f64::NAN);
             continue;
         }
 
-        let entry = |token: usize| history.as_ref().map_or(0, |history| history[token]);
-        let scores: Vec<f32> =
-            (0..p.vocab).map(|token| settings.score(logits[token] as f32, entry(token))).collect();
         let seed = seed(io.input("seeds")?.slice()?, row);
         let lowest = lowest_kept(settings, &scores);
         let drawn =

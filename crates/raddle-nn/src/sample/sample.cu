@@ -1,0 +1,219 @@
+// Sampling without a sort.
+//
+// The first kernel scores all tokens and sums up each group of them. The second, one block a row, works from
+// those summaries, and opens only the groups whose best score could still pass the filters.
+#include "reduce.cuh"
+
+constexpr int LANE_TOKENS = 4, GROUP_TOKENS = LANE_TOKENS * WARP_SIZE;
+constexpr int GENERATED = 2;
+
+struct Settings {
+    float temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+
+    DEVICE bool is_random() const { return temperature >= 1e-5f; }
+
+    DEVICE float score(float logit, int history) const {
+        if (history > 0) logit = logit > 0 ? logit / repetition_penalty : __fmul_rn(logit, repetition_penalty);
+        if (history >= GENERATED) logit -= fmaf(frequency_penalty, history / GENERATED, presence_penalty);
+        return is_random() ? logit / temperature : logit;
+    }
+};
+
+// A token with its score plus noise. The sum of two is the winner.
+struct Draw {
+    float value;
+    int token;
+
+    DEVICE static Draw none() { return {-infinity(), 0x7fffffff}; }
+    DEVICE Draw operator+(Draw other) const {
+        return other.value > value || (other.value == value && other.token < token) ? other : *this;
+    }
+};
+
+struct Totals {
+    SoftmaxSum logits, scores;
+    Draw draw;
+
+    DEVICE static Totals empty() { return {SoftmaxSum::empty(), SoftmaxSum::empty(), Draw::none()}; }
+    DEVICE Totals operator+(Totals other) const { return {logits + other.logits, scores + other.scores, draw + other.draw}; }
+};
+
+struct alignas(32) Summary {
+    Totals totals;
+};
+
+struct Sample {
+    const float* logits;
+    const Settings* settings;
+    const u64* seeds;
+    const i32* slots;
+    i32 *history, *tokens;
+    float *logprobs, *scores;
+    Summary* summaries;
+    Fault fault;
+    int vocab, histories;
+};
+
+// The block's row of a call.
+struct Row {
+    int vocab, groups;
+    Settings settings;
+    u64 stream;
+    const float* logits;
+    i32* history = nullptr;
+    Vector<float, LANE_TOKENS>* scores;
+    Summary* summaries;
+
+    DEVICE explicit Row(const Sample& s) : vocab(s.vocab), groups(ceil_div(s.vocab, GROUP_TOKENS)) {
+        i64 row = blockIdx.x;
+        settings = s.settings[row], stream = mix_bits(s.seeds[row]), logits = s.logits + row * vocab;
+        scores = reinterpret_cast<Vector<float, LANE_TOKENS>*>(s.scores) + row * groups * WARP_SIZE;
+        summaries = s.summaries + row * groups;
+        int slot = s.slots ? s.slots[row] : -1;
+        if (slot != -1) history = s.history + i64(s.fault.bounded(slot, s.histories)) * vocab;
+    }
+
+    DEVICE Draw draw(int token, float score) const {
+        if (!settings.is_random()) return {score, token};
+        float uniform = float(mix_bits(stream + token) | 1) * 0x1p-64f;
+        return {score - logf(-log1pf(-fminf(uniform, 1 - 0x1p-24f))), token};
+    }
+
+    DEVICE float peak(int group) const { return summaries[group].totals.scores.peak; }
+
+    // Has one thread of the block call `visit(token, score)` for each token that scores at least `lowest`.
+    template <class Visit> DEVICE void for_tokens_from(float lowest, Visit visit) const {
+        for (int first = warp_index(); first < groups; first += THREADS) {
+            int own = first + lane_index() * WARPS;
+            for (u32 open = __ballot_sync(ALL_LANES, own < groups && peak(own) >= lowest); open; open &= open - 1) {
+                int vector = (first + (__ffs(open) - 1) * WARPS) * WARP_SIZE + lane_index();
+                auto values = scores[vector];
+#pragma unroll
+                for (int i = 0; i < LANE_TOKENS; ++i)
+                    if (vector * LANE_TOKENS + i < vocab && values.at[i] >= lowest) visit(vector * LANE_TOKENS + i, values.at[i]);
+            }
+        }
+    }
+
+    // The sum of the exponentials, relative to `best`, of the scores from `lowest` on.
+    DEVICE float mass_from(float lowest, float best) const {
+        float mass = 0;
+        for_tokens_from(lowest, [&](int, float score) { mass += __expf(score - best); });
+        return block_reduce(mass, Sum{});
+    }
+
+    DEVICE Draw draw_from(float lowest) const {
+        Draw winner = Draw::none();
+        for_tokens_from(lowest, [&](int token, float score) { winner = winner + draw(token, score); });
+        return block_reduce(winner, Sum{});
+    }
+
+    DEVICE float score(int token) const { return reinterpret_cast<const float*>(scores)[token]; }
+};
+
+// Floats as integers of the same order. Adding zero makes the two zeros one.
+DEVICE u32 to_key(float value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
+
+// The `rank`-th largest of the values that `for_each(visit)` visits, of which there must be that many.
+// It is found a byte at a time, from counts of the values that share the bytes found so far.
+template <class ForEach> DEVICE float select_largest(int rank, ForEach for_each) {
+    constexpr int BINS = 256, LANE_BINS = BINS / WARP_SIZE;
+    __shared__ int all_counts[4][BINS];
+    __syncthreads();
+    for (int i = threadIdx.x; i < 4 * BINS; i += THREADS) all_counts[i / BINS][i % BINS] = 0;
+    __syncthreads();
+
+    u32 key = 0;
+    for (int byte = 3; byte >= 0; --byte) {
+        int* counts = all_counts[byte];
+        for_each([&](float value) {
+            u32 high = to_key(value) >> 8 * byte;
+            if (high / BINS == key) atomicAdd(counts + high % BINS, 1);
+        });
+        __syncthreads();
+
+        // Every warp finds the bin for itself, which saves a barrier. Lane 0 has the highest bins.
+        int top = BINS - 1 - lane_index() * LANE_BINS, own = 0;
+#pragma unroll
+        for (int i = 0; i < LANE_BINS; ++i) own += counts[top - i];
+        int left = rank - (warp_prefix_sum(own) - own), bin = top;
+        int holder = __ffs(__ballot_sync(ALL_LANES, left <= own)) - 1;
+        while (bin > top + 1 - LANE_BINS && left > counts[bin]) left -= counts[bin--];
+        rank = __shfl_sync(ALL_LANES, left, holder);
+        key = key * BINS + __shfl_sync(ALL_LANES, bin, holder);
+    }
+    return from_key(key);
+}
+
+// The lowest score that top-k keeps.
+DEVICE float top_k_threshold(const Row& row, int k) {
+    // If k groups reach a score, so do k tokens, and only those groups need opening.
+    float bound = k > row.groups ? -infinity() : select_largest(k, [&](auto visit) {
+        for (int group = threadIdx.x; group < row.groups; group += THREADS) visit(row.peak(group));
+    });
+    return select_largest(k, [&](auto visit) { row.for_tokens_from(bound, [&](int, float score) { visit(score); }); });
+}
+
+// The winner among the tokens that pass the filters.
+DEVICE int filtered_draw(const Row& row, const Totals& totals) {
+    const Settings& settings = row.settings;
+    float best = totals.scores.peak, mass = totals.scores.sum, lowest = -infinity();
+    if (settings.top_k >= 1 && settings.top_k < row.vocab) {
+        lowest = top_k_threshold(row, settings.top_k);
+        if (settings.top_p < 1) mass = row.mass_from(lowest, best);
+    }
+    if (settings.min_p > 0) lowest = fmaxf(lowest, best + logf(fminf(settings.min_p, 1)));
+
+    // Top-p's threshold is never computed. A winner that it drops rules out all that score no better, and the
+    // others keep their noise, so the first winner that it keeps is the winner among all that it keeps.
+    for (int token = totals.draw.token;; token = row.draw_from(lowest).token) {
+        float score = row.score(token), better = from_key(to_key(score) + 1);
+        if (score < lowest) continue;
+        if (!(settings.top_p < 1 && score < best) || row.mass_from(better, best) < settings.top_p * mass) return token;
+        lowest = better;
+    }
+}
+
+KERNEL score_tokens(const __grid_constant__ Sample s) {
+    release_next_kernel();
+    wait_for_previous_kernel();
+    Row row(s);
+    int group = blockIdx.y * WARPS + warp_index(), vector = group * WARP_SIZE + lane_index();
+    if (group >= row.groups) return;
+
+    int first = vector * LANE_TOKENS, valid = row.vocab - first;
+    auto logits = load_vector<LANE_TOKENS, false>(row.logits + first, valid);
+    auto history = load_vector<LANE_TOKENS, false>(row.history + first, row.history ? valid : 0);
+    Vector<float, LANE_TOKENS> scores;
+    Draw winner = Draw::none();
+#pragma unroll
+    for (int i = 0; i < LANE_TOKENS; ++i) {
+        if (i >= valid) logits.at[i] = -infinity();
+        scores.at[i] = row.settings.score(logits.at[i], history.at[i]);
+        if (i < valid) winner = winner + row.draw(first + i, scores.at[i]);
+    }
+    row.scores[vector] = scores;
+    Totals totals = warp_reduce(Totals{SoftmaxSum::of(logits), SoftmaxSum::of(scores), winner}, Sum{});
+    if (lane_index() == 0) row.summaries[group].totals = totals;
+}
+
+KERNEL choose_token(const __grid_constant__ Sample s) {
+    release_next_kernel();
+    wait_for_previous_kernel();
+    Row row(s);
+    Totals totals = Totals::empty();
+    for (int group = threadIdx.x; group < row.groups; group += THREADS) totals = totals + row.summaries[group].totals;
+    totals = block_reduce(totals, Sum{});
+
+    // Settings that are not numbers can make NaN of good logits.
+    bool is_distribution = totals.logits.sum >= 1 && totals.scores.sum >= 1;
+    int token = !is_distribution ? -1 : row.settings.is_random() ? filtered_draw(row, totals) : totals.draw.token;
+    if (threadIdx.x != 0) return;
+    s.tokens[blockIdx.x] = token;
+    s.logprobs[blockIdx.x] = is_distribution ? totals.logits.log_share(row.logits[token]) : not_a_number();
+    if (is_distribution && row.history) row.history[token] = min(row.history[token], 0x7fffffff - GENERATED) + GENERATED;
+}

@@ -6,7 +6,9 @@ use raddle_core::{
     Arg, Config, Constant, Cost, DType, GpuInfo, HostArgs, Launch, Op, Operand, Operands, Plan, Result,
     Signature, Spec,
 };
+use rayon::prelude::*;
 
+use crate::simd::SoftmaxSum;
 use crate::{bounded, exact_row, log_sum_exp};
 
 /// `logprobs[r] = log softmax(logits[r])[tokens[r]]`.
@@ -68,6 +70,15 @@ impl Op for TokenLogprobs {
             logprobs.set(row, logits[bounded("tokens", token, p.vocab)?] - log_sum_exp(&logits));
         }
         Ok(())
+    }
+
+    fn cpu(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
+        let logits = io.input("logits")?.slice::<f32>()?.par_chunks(p.vocab);
+        let rows = (logits, io.input("tokens")?.slice::<i32>()?, io.output("logprobs")?.into_slice::<f32>()?);
+        rows.into_par_iter().try_for_each(|(logits, &token, logprob)| {
+            *logprob = SoftmaxSum::of(logits).log_share(logits[bounded("tokens", token, p.vocab)?]);
+            Ok(())
+        })
     }
 
     fn configs(_: &Problem, _: &GpuInfo) -> Vec<Config> {

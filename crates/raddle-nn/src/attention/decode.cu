@@ -1,0 +1,145 @@
+// Attention for one query a sequence, split along the context (Flash-Decoding, Dao et al. 2023).
+//
+// The query heads that share a KV head are the rows of one product, so each key is read once. Slices of the
+// context are dealt out in turn to every warp of every split, and a second kernel merges the splits.
+#include "attention.cuh"
+
+constexpr int BLOCK_HEADS = 16;
+
+// Attention of one head over a part of the context, before the division by `sum`.
+struct alignas(16) Partial {
+    float mixed[HEAD_SIZE];
+    float peak, sum;
+};
+
+// Four columns of a Partial.
+struct Piece {
+    float4 mixed = {};
+    float peak = -infinity(), sum = 0;
+
+    DEVICE static Piece of(const Partial& partial, int column) {
+        return {*reinterpret_cast<const float4*>(partial.mixed + column), partial.peak, partial.sum};
+    }
+
+    DEVICE void add(const Piece& other) {
+        float top = fmaxf(peak, other.peak);
+        float ours = fast_exp2(peak - finite_peak(top)), theirs = fast_exp2(other.peak - finite_peak(top));
+        auto mix = [&](float a, float b) { return a * ours + b * theirs; };
+        mixed = {mix(mixed.x, other.mixed.x), mix(mixed.y, other.mixed.y), mix(mixed.z, other.mixed.z), mix(mixed.w, other.mixed.w)};
+        peak = top, sum = mix(sum, other.sum);
+    }
+
+    DEVICE void store(Partial& partial, int column) const {
+        *reinterpret_cast<float4*>(partial.mixed + column) = mixed;
+        if (column == 0) partial.peak = peak, partial.sum = sum;
+    }
+};
+
+struct Shared {
+    Tile<T, BLOCK_HEADS, HEAD_SIZE> queries;
+    // No warp touches another's until the end, so the loop has no barrier.
+    union {
+        struct {
+            Tile<T, SLICE, HEAD_SIZE> keys[2], values[2];
+        } ring;
+        Partial partials[BLOCK_HEADS];
+    } of_warps[WARPS];
+};
+
+// One split of up to BLOCK_HEADS heads. `partials` is [sequences, heads, splits].
+DEVICE void attend_split(const Attention& a, Shared& shared, Partial* partials, int sequence, int head_tile, int split, int splits) {
+    int group = a.heads / a.kv_heads, group_tiles = ceil_div(group, BLOCK_HEADS);
+    int kv_head = head_tile / group_tiles, in_group = head_tile % group_tiles * BLOCK_HEADS;
+    int heads = min(BLOCK_HEADS, group - in_group);
+    i64 first_head = i64(sequence) * a.heads + kv_head * group + in_group;
+
+    int length = a.length(sequence), stride = splits * WARPS * SLICE;
+    Context context = {a, sequence, kv_head, max(0, length - a.window), length};
+    int token = (context.begin / SLICE + warp_index() * splits + split) * SLICE;
+    i64 offset = context.slice_offset(token), next_offset = context.slice_offset(token + stride);
+    // The previous kernel still writes the newest token, so for now the pages can only be brought closer.
+    int ahead = token + lane_index() / 2 * stride;
+    if (lane_index() / 2 < PREFETCH && context.needs_slice(ahead))
+        prefetch_to_l2((lane_index() % 2 ? a.value_pages : a.key_pages) + context.slice_offset(ahead), SLICE * HEAD_SIZE * sizeof(T));
+    wait_for_previous_kernel();
+
+    auto& ring = shared.of_warps[warp_index()].ring;
+    for (int vector = threadIdx.x; vector < BLOCK_HEADS * HEAD_VECTORS; vector += THREADS) {
+        int head = vector / HEAD_VECTORS, column = vector % HEAD_VECTORS * 8;
+        copy_async(shared_address(shared.queries.vector(head, column)), a.queries + (first_head + head) * HEAD_SIZE + column, head < heads);
+    }
+    auto fetch = [&](int token, int stage, i64 offset) {
+        if (token < length) context.fetch_slice(ring.keys[stage], ring.values[stage], 0, token, offset);
+        commit_copies();
+    };
+    fetch(token, 0, offset);
+    fetch(token + stride, 1, next_offset);
+    wait_for_copies<1>();
+    __syncthreads();
+
+    RunningAttention running;
+    for (int stage = 0; token < length; token += stride, stage ^= 1) {
+        next_offset = context.slice_offset(token + 2 * stride);
+        running.add(shared.queries, 0, ring.keys[stage], ring.values[stage], a.scale, true,
+                    [&](int, int row) { return token + row >= context.begin && token + row < length; });
+        __syncwarp();
+        fetch(token + 2 * stride, stage, next_offset);
+        wait_for_copies<1>();
+        __syncwarp();
+    }
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        Partial& partial = shared.of_warps[warp_index()].partials[Accumulator::row(2 * half)];
+        float sum = running.total(half);
+        if (Accumulator::column(0) == 0) partial.peak = running.peak[half], partial.sum = sum;
+#pragma unroll
+        for (int i = 0; i < HEAD_VECTORS; ++i)
+            *reinterpret_cast<float2*>(partial.mixed + 8 * i + Accumulator::column(0)) = {running.mixed[i].at[2 * half], running.mixed[i].at[2 * half + 1]};
+    }
+    __syncthreads();
+    for (int first = threadIdx.x * 4; first < heads * HEAD_SIZE; first += THREADS * 4) {
+        int head = first / HEAD_SIZE, column = first % HEAD_SIZE;
+        Piece piece;
+#pragma unroll
+        for (auto& of_warp : shared.of_warps) piece.add(Piece::of(of_warp.partials[head], column));
+        piece.store(partials[(first_head + head) * splits + split], column);
+    }
+}
+
+// Merges the splits of one head. Teams of threads share them out, so that all their loads are in flight at once.
+DEVICE void merge_splits(const Partial* partials, int splits, T* out) {
+    constexpr int TEAM_THREADS = HEAD_SIZE / 4, TEAMS = THREADS / TEAM_THREADS, BATCH = 9;
+    __shared__ Partial of_teams[TEAMS];
+    int team = threadIdx.x / TEAM_THREADS, column = threadIdx.x % TEAM_THREADS * 4;
+    Piece piece;
+    if (team < TEAMS) {
+        for (int first = team; first < splits; first += BATCH * TEAMS) {
+            Piece batch[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i)
+                if (first + i * TEAMS < splits) batch[i] = Piece::of(partials[first + i * TEAMS], column);
+#pragma unroll
+            for (const Piece& other : batch) piece.add(other);
+        }
+        piece.store(of_teams[team], column);
+    }
+    __syncthreads();
+    if (team > 0) return;
+#pragma unroll
+    for (int other = 1; other < TEAMS; ++other) piece.add(Piece::of(of_teams[other], column));
+    float factor = normalizer(piece.sum);
+    float4 mixed = piece.mixed;
+    *reinterpret_cast<uint2*>(out + column) = {pack<T>(mixed.x * factor, mixed.y * factor), pack<T>(mixed.z * factor, mixed.w * factor)};
+}
+
+KERNEL attention_decode(const __grid_constant__ Attention a, Partial* partials) {
+    release_next_kernel();
+    attend_split(a, dynamic_shared<Shared>(), partials, blockIdx.x, blockIdx.y, blockIdx.z, gridDim.z);
+}
+
+KERNEL attention_merge(const Partial* partials, T* out, int splits) {
+    release_next_kernel();
+    wait_for_previous_kernel();
+    merge_splits(partials + i64(blockIdx.x) * splits, splits, out + i64(blockIdx.x) * HEAD_SIZE);
+}

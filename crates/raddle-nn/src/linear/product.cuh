@@ -1,0 +1,145 @@
+// What the kernels of `linear` share: its arguments, and all that follows the sums.
+//
+// Results are made in pairs, each from two rows of weights that the epilogue needs together: neighbours in a
+// plain product, a gate and its value, or the two elements that RoPE rotates. So a kernel never needs to know
+// which fusion it runs, and no weights are rearranged.
+#pragma once
+#include "mma.cuh"
+
+using X = INPUT;
+using W = WEIGHT;
+using Y = OUTPUT;
+
+enum Kind { PLAIN, GATED, HEADS };
+
+struct Product {
+    const X* x;
+    const W *norm_weight, *weight, *bias, *gate_weight, *gate_bias;
+    const W *key_weight, *key_bias, *value_weight, *value_bias, *query_norm, *key_norm;
+    const float *residual, *frequencies;
+    const i32 *positions, *slots;
+    W *key_pages, *value_pages;
+    Y* out;
+    // With HEAD_NORMS a head must be whole before it is rotated, so the sums wait here, [rows, pairs].
+    float2* unfinished;
+    Fault fault;
+    int rows, k, n, pairs, slot_count;
+    float norm_eps, rope_scale;
+};
+
+// One pair of columns, the same in every row.
+class Pair {
+    enum Matrix { QUERY, KEY, VALUE };
+    static constexpr int HALF = HEAD_SIZE / 2;
+
+    const Product& p;
+    int index;
+    Matrix matrix = QUERY;
+    // The first member's row in its matrix.
+    int first;
+
+    DEVICE int column(int member) const { return first + member * (KIND == PLAIN ? 1 : KIND == GATED ? 0 : HALF); }
+    DEVICE bool has(int member) const { return index < p.pairs && (KIND != PLAIN || column(member) < p.n); }
+
+    DEVICE const W* pick(int member, const W* main, const W* gate, const W* key, const W* value) const {
+        if constexpr (KIND == GATED) return member ? gate : main;
+        return matrix == QUERY ? main : matrix == KEY ? key : value;
+    }
+
+    friend class Epilogue;
+
+  public:
+    DEVICE Pair(const Product& p, int index) : p(p), index(index), first(KIND == PLAIN ? 2 * index : index) {
+        if constexpr (KIND == HEADS) {
+            constexpr int KV_WIDTH = KV_HEADS * HEAD_SIZE;
+            first = index / HALF * HEAD_SIZE + index % HALF;
+            if (first >= p.n + KV_WIDTH) matrix = VALUE, first -= p.n + KV_WIDTH;
+            else if (first >= p.n) matrix = KEY, first -= p.n;
+        }
+    }
+
+    // The row of weights of member 0 or 1, or null past the end of the matrix.
+    DEVICE const W* weights(int member) const {
+        if (!has(member)) return nullptr;
+        return pick(member, p.weight, p.gate_weight, p.key_weight, p.value_weight) + i64(column(member)) * p.k;
+    }
+};
+
+// Finishes one pair. Loads are apart from `store`, so that a kernel can start them long before it has the sums.
+class Epilogue {
+    const Product& p;
+    Pair pair;
+    W biases[2] = {};
+    float frequency = 0;
+
+    DEVICE void store_head(int row, float2 y, int position, int slot) const {
+        if (pair.matrix != Pair::VALUE) {
+            float2 turn = sine_and_cosine(__fmul_rn(position, frequency));
+            y = {(y.x * turn.y - y.y * turn.x) * p.rope_scale, (y.y * turn.y + y.x * turn.x) * p.rope_scale};
+        }
+        if (pair.matrix == Pair::QUERY) {
+            Y* out = p.out + i64(row) * p.n + pair.first;
+            out[0] = narrow<Y>(y.x), out[Pair::HALF] = narrow<Y>(y.y);
+        } else if (slot != -1) {
+            u32 place = p.fault.bounded(slot, p.slot_count);
+            i64 token = (i64(place / PAGE_SIZE) * KV_HEADS + pair.first / HEAD_SIZE) * PAGE_SIZE + place % PAGE_SIZE;
+            W* out = (pair.matrix == Pair::KEY ? p.key_pages : p.value_pages) + token * HEAD_SIZE;
+            out += pair.first % HEAD_SIZE;
+            out[0] = narrow<W>(y.x), out[Pair::HALF] = narrow<W>(y.y);
+        }
+    }
+
+  public:
+    // What the epilogue reads that differs from row to row.
+    struct Row {
+        int index;
+        float residual[2];
+        int position, slot;
+    };
+
+    DEVICE Epilogue(const Product& p, int index) : p(p), pair(p, index) {
+#pragma unroll
+        for (int member = 0; member < 2; ++member) {
+            const W* bias = pair.pick(member, p.bias, p.gate_bias, p.key_bias, p.value_bias);
+            if (bias && pair.has(member)) biases[member] = bias[pair.column(member)];
+        }
+        if constexpr (KIND == HEADS) frequency = p.frequencies[pair.first % HEAD_SIZE];
+    }
+
+    DEVICE Row load(int index) const {
+        Row row = {index};
+        if (index >= p.rows) return row;
+        if constexpr (KIND == HEADS) row.position = p.positions[index], row.slot = p.slots[index];
+        if constexpr (KIND == PLAIN) {
+#pragma unroll
+            for (int member = 0; member < 2; ++member)
+                if (p.residual && pair.has(member)) row.residual[member] = p.residual[i64(index) * p.n + pair.column(member)];
+        }
+        return row;
+    }
+
+    DEVICE void store(const Row& row, float2 sums) const {
+        if (row.index >= p.rows || !pair.has(0)) return;
+        float2 y = {sums.x + widen(biases[0]), sums.y + widen(biases[1])};
+        Y* out = p.out + i64(row.index) * p.n + pair.first;
+        if constexpr (KIND == PLAIN) {
+            out[0] = narrow<Y>(y.x + row.residual[0]);
+            if (pair.has(1)) out[1] = narrow<Y>(y.y + row.residual[1]);
+        } else if constexpr (KIND == GATED) {
+            out[0] = narrow<Y>(y.x * __fdividef(y.y, 1 + __expf(-y.y)));
+        } else if constexpr (HEAD_NORMS) {
+            p.unfinished[i64(row.index) * p.pairs + pair.index] = y;
+        } else {
+            store_head(row.index, y, row.position, row.slot);
+        }
+    }
+
+    // The rest of `store` with HEAD_NORMS, given one over the root mean square of the pair's head.
+    DEVICE void store_normalized(const Row& row, float2 y, float scale) const {
+        if (pair.matrix != Pair::VALUE) {
+            const W* weight = (pair.matrix == Pair::QUERY ? p.query_norm : p.key_norm) + pair.first % HEAD_SIZE;
+            y = {y.x * scale * widen(weight[0]), y.y * scale * widen(weight[Pair::HALF])};
+        }
+        store_head(row.index, y, row.position, row.slot);
+    }
+};

@@ -1,0 +1,66 @@
+//! Sampling on the CPU, by the method of `sample.cu`, which needs no sort.
+
+use raddle_core::{HostArgs, Result};
+
+use super::{Problem, Sample, SampleSettings, noise, seed};
+use crate::bounded_or_none;
+use crate::simd::SoftmaxSum;
+
+pub(super) fn run(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
+    let (tokens, logprobs) =
+        (io.output("tokens")?.into_slice::<i32>()?, io.output("logprobs")?.into_slice::<f32>()?);
+    let histories: &mut [i32] = if p.histories > 0 { io.output("history")?.into_slice()? } else { &mut [] };
+    let all_settings: &[SampleSettings] = bytemuck::cast_slice(io.input("settings")?.slice::<f32>()?);
+    let (all_logits, seeds) = (io.input("logits")?.slice::<f32>()?, io.input("seeds")?.slice()?);
+
+    for (row, (logits, settings)) in all_logits.chunks(p.vocab).zip(all_settings).enumerate() {
+        let slot = io.optional("slots").map_or(-1, |slots| slots.get(row) as i32);
+        let history =
+            bounded_or_none("slots", slot, p.histories)?.map(|slot| &mut histories[slot * p.vocab..]);
+        let scores: Vec<f32> = match &history {
+            Some(history) => {
+                logits.iter().zip(&**history).map(|(&logit, &entry)| settings.score(logit, entry)).collect()
+            }
+            None => logits.iter().map(|&logit| settings.score(logit, 0)).collect(),
+        };
+        let total = SoftmaxSum::of(logits);
+        let Some(token) = choose(settings, &scores, seed(seeds, row)).filter(|_| total.is_distribution())
+        else {
+            (tokens[row], logprobs[row]) = (-1, f32::NAN);
+            continue;
+        };
+        (tokens[row], logprobs[row]) = (token as i32, total.log_share(logits[token]));
+        if let Some(history) = history {
+            history[token] = history[token].saturating_add(Sample::GENERATED);
+        }
+    }
+    Ok(())
+}
+
+fn choose(settings: &SampleSettings, scores: &[f32], seed: u64) -> Option<usize> {
+    let mut masses = scores.to_vec();
+    let best = Some(SoftmaxSum::exponentiate(&mut masses)).filter(|total| total.is_distribution())?.peak;
+    if !settings.is_random() {
+        return scores.iter().position(|&score| score == best);
+    }
+
+    let mut kept: Vec<usize> = (0..scores.len()).collect();
+    if let Some(rank) = (settings.top_k as usize).checked_sub(1).filter(|&rank| rank < scores.len()) {
+        let last = *scores.to_vec().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1;
+        kept.retain(|&token| scores[token] >= last);
+    }
+    let mass = |tokens: &[usize]| tokens.iter().map(|&token| f64::from(masses[token])).sum::<f64>();
+    let limit = f64::from(settings.top_p) * mass(&kept);
+    if settings.min_p > 0.0 {
+        kept.retain(|&token| masses[token] >= settings.min_p.min(1.0));
+    }
+
+    loop {
+        let draws = kept.iter().map(|&token| (token, scores[token] + noise(seed, token)));
+        let (winner, _) = draws.reduce(|winner, draw| if draw.1 > winner.1 { draw } else { winner })?;
+        kept.retain(|&token| scores[token] > scores[winner]);
+        if !(settings.top_p < 1.0 && scores[winner] < best) || mass(&kept) < limit {
+            return Some(winner);
+        }
+    }
+}
