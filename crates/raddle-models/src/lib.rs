@@ -1,7 +1,9 @@
 //! Checkpoints and model architectures.
 
+pub mod architecture;
 pub mod checkpoint;
 pub mod config;
+mod dense;
 mod error;
 mod file;
 pub mod generation;

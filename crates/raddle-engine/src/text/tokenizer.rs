@@ -86,6 +86,8 @@ fn read_pipeline(path: &Path) -> Result<tokenizers::Tokenizer> {
         TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
     let text = files::read_text(path)?.ok_or_else(|| TextError::MissingTokenizer { path: path.into() })?;
+    // The reader of `tokenizers` panics on broken JSON inside a decoder, so the syntax is checked first.
+    files::parse_json::<serde::de::IgnoredAny>(path, &text)?;
     // The general reader copies the whole vocabulary several times to learn its kind, so ask for the
     // usual kind by name. Any other fails at the model's `type`, which comes before its vocabulary.
     match serde_json::from_str::<BpePipeline>(&text) {

@@ -1,0 +1,129 @@
+//! An answer as text, piece by piece or whole.
+
+use std::time::Instant;
+
+use serde::Serialize;
+
+use crate::text::TextStream;
+use crate::{Result, Token, Tokens};
+
+/// A whole answer.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The answer, without its stop token or stop string.
+    pub text: String,
+    /// The prompt as the model read it.
+    pub prompt_token_ids: Vec<u32>,
+    /// Every token that was chosen, the one that ended the answer too.
+    pub token_ids: Vec<u32>,
+    /// For each of them, its log-probability before penalties, temperature and filters.
+    pub logprobs: Vec<f32>,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+    /// How many of the prompt's tokens were left in the cache by the answer before.
+    pub cached_tokens: usize,
+    /// How long it took.
+    pub timings: Timings,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// At a stop token or a stop string.
+    Stop,
+    /// At `max_tokens`, or at the end of the model's context.
+    Length,
+}
+
+/// Wall-clock times of an answer, in milliseconds.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Timings {
+    /// From the request to its first token, with any compilation of kernels.
+    pub first_token_ms: f64,
+    /// The mean for each token after the first, if there is one.
+    pub decode_ms: Option<f64>,
+    /// From the request to its last token.
+    pub total_ms: f64,
+}
+
+/// An answer in the making. It yields the text that each token makes certain, which may be empty.
+/// Dropping it stops the generation.
+pub struct Stream<'a> {
+    tokens: Tokens<'a>,
+    text: TextStream,
+    stop_tokens: &'a [u32],
+    start: Instant,
+    completion: Completion,
+    ended: bool,
+    failed: bool,
+}
+
+impl<'a> Stream<'a> {
+    pub(crate) fn new(tokens: Tokens<'a>, text: TextStream, stop_tokens: &'a [u32], start: Instant) -> Self {
+        let completion = Completion {
+            text: String::new(),
+            prompt_token_ids: tokens.prompt().to_vec(),
+            token_ids: Vec::new(),
+            logprobs: Vec::new(),
+            finish_reason: FinishReason::Length,
+            cached_tokens: tokens.reused(),
+            timings: Timings::default(),
+        };
+        Self { tokens, text, stop_tokens, start, completion, ended: false, failed: false }
+    }
+
+    /// Generates what is left, and gives the whole answer, with the pieces already yielded.
+    pub fn finish(mut self) -> Result<Completion> {
+        self.try_for_each(|piece| piece.map(drop))?;
+        if self.failed {
+            return Err(crate::Error::Request("the answer was cut short by an earlier error".into()));
+        }
+        Ok(self.completion)
+    }
+
+    fn record(&mut self, token: Token) {
+        let Completion { token_ids, logprobs, timings, .. } = &mut self.completion;
+        timings.total_ms = self.start.elapsed().as_secs_f64() * 1e3;
+        match token_ids.len() {
+            0 => timings.first_token_ms = timings.total_ms,
+            later => timings.decode_ms = Some((timings.total_ms - timings.first_token_ms) / later as f64),
+        }
+        token_ids.push(token.id);
+        logprobs.push(token.logprob);
+    }
+
+    fn advance(&mut self) -> Result<String> {
+        let Some(token) = self.tokens.next().transpose()? else {
+            return self.end(FinishReason::Length);
+        };
+        self.record(token);
+        if self.stop_tokens.contains(&token.id) {
+            return self.end(FinishReason::Stop);
+        }
+        let piece = self.text.push(token.id)?;
+        Ok(if piece.stopped { piece.text + &self.end(FinishReason::Stop)? } else { piece.text })
+    }
+
+    /// Gives the text that was held back.
+    fn end(&mut self, reason: FinishReason) -> Result<String> {
+        (self.completion.finish_reason, self.ended) = (reason, true);
+        Ok(self.text.finish()?)
+    }
+}
+
+impl Iterator for Stream<'_> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        if self.ended || self.failed {
+            return None;
+        }
+        let piece = self.advance();
+        self.failed = piece.is_err();
+        Some(piece.inspect(|piece| self.completion.text.push_str(piece)))
+    }
+}

@@ -1,0 +1,104 @@
+//! An architecture with its weights on a device.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use raddle_core::{DType, Device, Program, Tensor};
+use raddle_models::architecture::{self, Architecture, Builder, Precision};
+use raddle_models::checkpoint::Checkpoint;
+use raddle_models::generation::GenerationDefaults;
+
+use crate::{Error, LoadOptions, Result};
+
+/// Where a model's weights come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightSource {
+    /// The folder's safetensors files.
+    Checkpoint,
+    /// Seeded random values, for which the folder needs only a config.
+    Random,
+}
+
+/// An architecture with its weights on a device.
+pub struct Model {
+    pub(crate) architecture: Box<dyn Architecture>,
+    pub(crate) defaults: GenerationDefaults,
+    pub(crate) device: Device,
+    pub(crate) precision: Precision,
+    weights: HashMap<String, Tensor>,
+}
+
+impl Model {
+    /// Loads the model in `folder`.
+    pub fn load(folder: &Path, source: WeightSource, options: &LoadOptions) -> Result<Self> {
+        let architecture = architecture::load(folder)?;
+        let defaults = GenerationDefaults::load(folder)?;
+        let parameters = architecture.parameters();
+        let checkpoint =
+            (source == WeightSource::Checkpoint).then(|| Checkpoint::open(folder)).transpose()?;
+        let stored = match (&checkpoint, parameters.first()) {
+            (Some(checkpoint), Some(first)) => checkpoint.tensor(&first.name, &first.shape)?.spec().dtype(),
+            _ => options.dtype.or(architecture.declared_dtype()).unwrap_or(DType::BF16),
+        };
+
+        let device = Device::open(options.device)?;
+        let precision = precision(&device, stored, options.dtype.unwrap_or(stored))?;
+        let (mut names, mut constants): (Vec<_>, Vec<_>) = architecture.tables().into_iter().unzip();
+        for (parameter, seed) in parameters.into_iter().zip(0..) {
+            constants.push(match &checkpoint {
+                Some(checkpoint) => parameter.stored(checkpoint, precision.weights)?,
+                None => parameter.random(precision.weights, seed),
+            });
+            names.push(parameter.name);
+        }
+        let weights = names.into_iter().zip(device.load(&constants)?).collect();
+        Ok(Self { architecture, defaults, device, precision, weights })
+    }
+
+    /// The device that holds the weights.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The type of the loaded weights.
+    pub fn dtype(&self) -> DType {
+        self.precision.weights
+    }
+
+    /// The number of logits.
+    pub fn vocab(&self) -> usize {
+        self.architecture.vocab()
+    }
+
+    /// The longest sequence.
+    pub fn context(&self) -> usize {
+        self.architecture.context()
+    }
+
+    /// The bytes that decoding one token must move when `length` tokens are in view.
+    pub fn decode_bytes(&self, length: usize) -> usize {
+        self.architecture.decode_bytes(self.precision, length)
+    }
+
+    pub(crate) fn builder(&self) -> Builder<'_> {
+        Builder { program: Program::default(), weights: &self.weights, precision: self.precision }
+    }
+}
+
+fn precision(device: &Device, stored: DType, wanted: DType) -> Result<Precision> {
+    let all = |dtype| Precision { weights: dtype, activations: dtype, cache: dtype };
+    Ok(match (device, wanted) {
+        // Weights are widened as they are read, so a wider copy would only cost memory.
+        (Device::Cpu, DType::F32) => Precision { weights: stored, ..all(DType::F32) },
+        // Keys and values in bf16 would move log-probabilities by about 0.03.
+        (Device::Cpu, DType::F16 | DType::BF16) => {
+            Precision { weights: wanted, activations: DType::F32, cache: DType::F16 }
+        }
+        (_, DType::F16 | DType::BF16) => all(wanted),
+        (_, DType::F32) => {
+            tracing::warn!("the GPU runs f32 as bf16; `--device cpu` computes in f32");
+            all(DType::BF16)
+        }
+        _ => return Err(Error::Request(format!("a model cannot run in {wanted}; use bf16, f16 or f32"))),
+    })
+}
