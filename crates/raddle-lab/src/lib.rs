@@ -1,1 +1,11 @@
-//! Timing of kernels against the measured limits of the hardware.
+//! Checks kernels, and times them against the measured limits of the hardware.
+
+mod ceilings;
+mod checking;
+mod probe;
+mod timing;
+
+pub use ceilings::{Ceilings, bandwidth};
+pub use checking::{Outcome, Report, check};
+pub use probe::PROBES;
+pub use timing::{median, time_case};

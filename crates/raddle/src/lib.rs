@@ -1,1 +1,24 @@
 //! Fast language-model inference on GPUs and CPUs.
+//!
+//! ```no_run
+//! use raddle::{GenerateOptions, Llm};
+//!
+//! let mut llm = Llm::load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! let mut options = GenerateOptions::default();
+//! options.max_tokens = Some(100);
+//!
+//! println!("{}", llm.generate("What is a loom?", &options)?.text);
+//! for piece in llm.stream("And a shuttle?", &options)? {
+//!     print!("{}", piece?);
+//! }
+//! # Ok::<(), raddle::Error>(())
+//! ```
+//!
+//! Notes, such as the device that was chosen, are [`tracing`] events.
+
+pub use raddle_core::{DType, DeviceChoice};
+pub use raddle_engine::text::{Chat, Message};
+pub use raddle_engine::{
+    Completion, Error, FinishReason, GenerateOptions, Llm, LoadOptions, Perplexity, Prompt, Result, Stream,
+    Timings,
+};

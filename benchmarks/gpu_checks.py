@@ -1,0 +1,99 @@
+"""Runs every check that needs a GPU. It needs Python and compute-sanitizer, and no Rust or network."""
+
+import subprocess
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from common import FIXTURES, Bench, Json, capture, gpu_hardware, logprob_error, read_json
+
+LOGPROB_TOLERANCE = 0.25
+PERPLEXITY_TOLERANCE = 0.01
+MODES = {"default": {}, "portable": {"RADDLE_PORTABLE": "1"}}
+
+# Kernel sources are text inside the binary, so an edit of the same length breaks one without a rebuild.
+SABOTAGES = {
+    "a residual with the wrong sign": ("linear", b"y.x + row.residual[0]", b"y.x - row.residual[0]"),
+    "a window that is one token short": ("attention", b"max(0, length - a.window)", b"max(0,length+1-a.window )"),
+    "a write past the end": ("gather", b"convert<float>(stored), width - column", b"convert<float>(stored), width+8-column"),
+}
+
+
+def check_operators(bench: Bench, env: dict[str, str]) -> Json:
+    """Counts the outcomes of `kernel check`, which fails if any does."""
+    checks = bench.json("kernel", "check", "--device=cuda", env=env)["checks"]
+    counts = Counter(check["outcome"] for check in checks)
+    return {**counts, "largest_error_share": max(check.get("error_share", 0) for check in checks)}
+
+
+def sanitize(bench: Bench, tool: str, *arguments: object) -> str:
+    """The summary of a run under compute-sanitizer, which fails if it finds anything."""
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
+    return capture(*sanitizer, bench.raddle, *arguments, "--device=cuda").splitlines()[-1].strip("= ")
+
+
+def check_sabotage(bench: Bench, operator: str, right: bytes, wrong: bytes) -> str:
+    """The first failure that `kernel check` reports for a binary with one kernel broken."""
+    binary = bench.raddle.read_bytes()
+    if right not in binary or len(right) != len(wrong):
+        raise RuntimeError(f"{right!r} can no longer be replaced by {wrong!r}")
+    with tempfile.TemporaryDirectory() as folder:
+        broken = Path(folder) / "raddle"
+        # A copy that this process had open for writing could not be run while other threads start programs.
+        Path(folder, "bytes").write_bytes(binary.replace(right, wrong))
+        capture("install", Path(folder, "bytes"), broken)
+        command = [str(broken), "kernel", "check", operator, "--device=cuda"]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    if done.returncode == 0 or not done.stdout.startswith("FAILED"):
+        raise RuntimeError(f"`kernel check` missed {wrong!r}:\n{done.stdout}{done.stderr}")
+    return done.stdout.splitlines()[0]
+
+
+def check_model(bench: Bench, folder: Path) -> Json:
+    """Compares a checkpoint with what transformers computes from it in fp32."""
+    expected = read_json(folder / "expected.json")
+    errors = {
+        "bf16": logprob_error(bench, folder, expected, "--device=cuda", "--dtype=bf16"),
+        "bf16_portable": logprob_error(bench, folder, expected, "--device=cuda", "--dtype=bf16", env=MODES["portable"]),
+        "f16": logprob_error(bench, folder, expected, "--device=cuda", "--dtype=f16"),
+    }
+    window = f"--context={expected['perplexity_window']}"
+    scored = bench.json("perplexity", folder, "-", window, "--device=cuda", "--dtype=bf16", stdin=expected["message"])
+    perplexity_error = abs(scored["perplexity"] / expected["perplexity"] - 1)
+    if max(errors.values()) > LOGPROB_TOLERANCE or perplexity_error > PERPLEXITY_TOLERANCE:
+        raise RuntimeError(f"{folder}: log-probabilities are off by {errors}, perplexity by {perplexity_error}")
+    return {"prompt_tokens": len(expected["prompt_token_ids"]), **errors, "perplexity_error": perplexity_error}
+
+
+def main() -> None:
+    """Writes gpu_checks.json if everything passes."""
+    parser = Bench.parser(__doc__)
+    parser.add_argument("models", type=Path, nargs="*", help="further folders with an expected.json")
+    arguments = parser.parse_args()
+    bench = Bench.from_arguments(arguments)
+    folders = sorted(path.parent for path in FIXTURES.glob("*/expected.json")) + arguments.models
+
+    operators = {mode: check_operators(bench, env) for mode, env in MODES.items()}
+    names = [operator["name"] for operator in bench.json("kernel", "list")["operators"]]
+    subjects = {name: ["kernel", "check", name] for name in names}
+    subjects["engine"] = ["run", str(FIXTURES / "qwen3"), "loom " * 40, "--max-tokens=4", "--temperature=1", "--top-k=9"]
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        jobs = {
+            "sanitizer": {
+                f"{tool} {name}": pool.submit(sanitize, bench, tool, *command)
+                for tool in ("racecheck", "memcheck")
+                for name, command in subjects.items()
+            },
+            "sabotage": {name: pool.submit(check_sabotage, bench, *edit) for name, edit in SABOTAGES.items()},
+            "models": {folder.name: pool.submit(check_model, bench, folder) for folder in folders},
+        }
+    failures = [str(job.exception()) for group in jobs.values() for job in group.values() if job.exception()]
+    if failures:
+        raise SystemExit("\n\n".join(failures))
+    results = {kind: {name: job.result() for name, job in group.items()} for kind, group in jobs.items()}
+    bench.save("gpu_checks", gpu_hardware(), {"operators": operators, **results})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+//! Every kernel that an operator can plan compiles for every kind of card, without spilling registers.
+
+use std::collections::HashSet;
+
+use raddle_core::{Arch, GpuInfo, Kernel};
+use raddle_cuda::compiler::Compiler;
+use raddle_lab::PROBES;
+use raddle_nn::OPERATORS;
+
+fn compile_all(major: u32, minor: u32) {
+    let gpu = GpuInfo::typical(Arch { major, minor });
+    let mut kernels: HashSet<Kernel> = HashSet::new();
+    for operator in OPERATORS.iter().chain(PROBES) {
+        let before = kernels.len();
+        for case in (operator.cases)().unwrap() {
+            for config in case.call.configs(&gpu) {
+                for launch in case.call.plan(Some(&config), &gpu).unwrap().launches {
+                    assert!(launch.shared_bytes <= gpu.shared_bytes, "{}: {config}", case.name);
+                    kernels.insert(launch.kernel);
+                }
+            }
+        }
+        assert!(kernels.len() > before, "{} has no kernel for {}", operator.signature.name, gpu.arch);
+    }
+    let compiler = Compiler::find(None).unwrap().refuse_spills();
+    if let Err(error) = compiler.compile(&Vec::from_iter(kernels), gpu.arch) {
+        panic!("{error}");
+    }
+}
+
+#[test]
+fn sm_80() {
+    compile_all(8, 0);
+}
+
+#[test]
+fn sm_89() {
+    compile_all(8, 9);
+}
+
+#[test]
+fn sm_90a() {
+    compile_all(9, 0);
+}
+
+#[test]
+fn sm_120() {
+    compile_all(12, 0);
+}
+
+#[test]
+fn a_call_that_one_card_takes_runs_on_the_smallest() {
+    let [small, large] = [(8, 9), (9, 0)].map(|(major, minor)| GpuInfo::typical(Arch { major, minor }));
+    assert_eq!(small.shared_bytes, GpuInfo::PORTABLE_SHARED_BYTES);
+    for case in OPERATORS.iter().flat_map(|operator| (operator.cases)().unwrap()) {
+        assert_eq!(
+            case.call.configs(&small).is_empty(),
+            case.call.configs(&large).is_empty(),
+            "{}",
+            case.name
+        );
+    }
+}
