@@ -56,7 +56,9 @@ class Bench:
 def capture(*command: object, stdin: str = "", env: dict[str, str] | None = None) -> str:
     """The standard output of a command that must succeed."""
     words = [str(word) for word in command]
-    done = subprocess.run(words, input=stdin, capture_output=True, encoding="utf-8", env=os.environ | (env or {}))
+    done = subprocess.run(
+        words, input=stdin, capture_output=True, encoding="utf-8", env=os.environ | (env or {})
+    )
     if done.returncode != 0:
         raise RuntimeError(f"{' '.join(words)} failed:\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
     return done.stdout.strip()
@@ -88,7 +90,9 @@ def cpu_hardware() -> Json:
     return {"processor": next(names, platform.machine()), "cores": len(os.sched_getaffinity(0))}
 
 
-def logprob_error(bench: Bench, model: object, expected: Json, *flags: str, env: dict[str, str] | None = None) -> float:
+def logprob_error(
+    bench: Bench, model: object, expected: Json, *flags: str, env: dict[str, str] | None = None
+) -> float:
     """The largest difference from the log-probabilities of transformers, whose tokens Raddle must choose too."""
     greedy = ["--temperature=0", "--repetition-penalty=1", "--ignore-eos"]
     count = f"--max-tokens={len(expected['token_ids'])}"

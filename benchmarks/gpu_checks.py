@@ -1,12 +1,13 @@
 """Runs every check that needs a GPU. It needs Python and compute-sanitizer, and no Rust or network."""
 
+import json
 import subprocess
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import FIXTURES, Bench, Json, capture, gpu_hardware, logprob_error, read_json
+from common import FIXTURES, SHAPES, Bench, Json, capture, gpu_hardware, logprob_error, read_json
 
 LOGPROB_TOLERANCE = 0.25
 PERPLEXITY_TOLERANCE = 0.01
@@ -15,8 +16,16 @@ MODES = {"default": {}, "portable": {"RADDLE_PORTABLE": "1"}}
 # Kernel sources are text inside the binary, so an edit of the same length breaks one without a rebuild.
 SABOTAGES = {
     "a residual with the wrong sign": ("linear", b"y.x + row.residual[0]", b"y.x - row.residual[0]"),
-    "a window that is one token short": ("attention", b"max(0, length - a.window)", b"max(0,length+1-a.window )"),
-    "a write past the end": ("gather", b"convert<float>(stored), width - column", b"convert<float>(stored), width+8-column"),
+    "a window that is one token short": (
+        "attention",
+        b"max(0, length - a.window)",
+        b"max(0,length+1-a.window )",
+    ),
+    "a write past the end": (
+        "gather",
+        b"convert<float>(stored), width - column",
+        b"convert<float>(stored), width+8-column",
+    ),
 }
 
 
@@ -55,15 +64,37 @@ def check_model(bench: Bench, folder: Path) -> Json:
     expected = read_json(folder / "expected.json")
     errors = {
         "bf16": logprob_error(bench, folder, expected, "--device=cuda", "--dtype=bf16"),
-        "bf16_portable": logprob_error(bench, folder, expected, "--device=cuda", "--dtype=bf16", env=MODES["portable"]),
+        "bf16_portable": logprob_error(
+            bench, folder, expected, "--device=cuda", "--dtype=bf16", env=MODES["portable"]
+        ),
         "f16": logprob_error(bench, folder, expected, "--device=cuda", "--dtype=f16"),
     }
     window = f"--context={expected['perplexity_window']}"
-    scored = bench.json("perplexity", folder, "-", window, "--device=cuda", "--dtype=bf16", stdin=expected["message"])
+    scored = bench.json(
+        "perplexity", folder, "-", window, "--device=cuda", "--dtype=bf16", stdin=expected["message"]
+    )
     perplexity_error = abs(scored["perplexity"] / expected["perplexity"] - 1)
     if max(errors.values()) > LOGPROB_TOLERANCE or perplexity_error > PERPLEXITY_TOLERANCE:
-        raise RuntimeError(f"{folder}: log-probabilities are off by {errors}, perplexity by {perplexity_error}")
-    return {"prompt_tokens": len(expected["prompt_token_ids"]), **errors, "perplexity_error": perplexity_error}
+        raise RuntimeError(
+            f"{folder}: log-probabilities are off by {errors}, perplexity by {perplexity_error}"
+        )
+    return {
+        "prompt_tokens": len(expected["prompt_token_ids"]),
+        **errors,
+        "perplexity_error": perplexity_error,
+    }
+
+
+def check_too_large(bench: Bench) -> str:
+    """The message for a model that no card holds."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = read_json(SHAPES / "qwen2.5-7b/config.json") | {"num_hidden_layers": 4000}
+        Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+        command = [str(bench.raddle), "bench", folder, "--random-weights", "--device=cuda"]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    if done.returncode != 1 or "GiB" not in done.stderr:
+        raise RuntimeError(f"a model of 1.7 TiB gave status {done.returncode} and {done.stderr!r}")
+    return done.stderr.strip()
 
 
 def main() -> None:
@@ -77,7 +108,14 @@ def main() -> None:
     operators = {mode: check_operators(bench, env) for mode, env in MODES.items()}
     names = [operator["name"] for operator in bench.json("kernel", "list")["operators"]]
     subjects = {name: ["kernel", "check", name] for name in names}
-    subjects["engine"] = ["run", str(FIXTURES / "qwen3"), "loom " * 40, "--max-tokens=4", "--temperature=1", "--top-k=9"]
+    subjects["engine"] = [
+        "run",
+        str(FIXTURES / "qwen3"),
+        "loom " * 40,
+        "--max-tokens=4",
+        "--temperature=1",
+        "--top-k=9",
+    ]
     with ThreadPoolExecutor(max_workers=8) as pool:
         jobs = {
             "sanitizer": {
@@ -86,6 +124,7 @@ def main() -> None:
                 for name, command in subjects.items()
             },
             "sabotage": {name: pool.submit(check_sabotage, bench, *edit) for name, edit in SABOTAGES.items()},
+            "bad_input": {"too large": pool.submit(check_too_large, bench)},
             "models": {folder.name: pool.submit(check_model, bench, folder) for folder in folders},
         }
     failures = [str(job.exception()) for group in jobs.values() for job in group.values() if job.exception()]

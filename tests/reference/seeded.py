@@ -145,7 +145,11 @@ VARIANTS = {
 def make_message(seed: int) -> str:
     """Made-up words, some with characters of several bytes."""
     rng = random.Random(seed)
-    syllables = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"] + ["ñé", "ßø", "糸"]
+    syllables = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"] + [
+        "ñé",
+        "ßø",
+        "糸",
+    ]
     words: list[str] = []
     while len(" ".join(words).encode()) < MESSAGE_BYTES:
         word = "".join(rng.choices(syllables, k=rng.randint(1, 4)))
@@ -161,7 +165,9 @@ def make_tokenizer(variant: Variant) -> PreTrainedTokenizerFast:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
     if variant.adds_bos:
-        tokenizer.post_processor = processors.TemplateProcessing(f"{START} $A", special_tokens=[(START, BYTES)])
+        tokenizer.post_processor = processors.TemplateProcessing(
+            f"{START} $A", special_tokens=[(START, BYTES)]
+        )
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token=START, eos_token=END, chat_template=CHAT_TEMPLATE
     )

@@ -36,7 +36,9 @@ def save_tokenizer(folder: Path) -> None:
     bpe = description["model"]
     kept = {token: index for token, index in bpe["vocab"].items() if index < VOCABULARY}
     bpe["vocab"] = kept
-    bpe["merges"] = [[left, right] for left, right in bpe["merges"] if {left, right, left + right} <= kept.keys()]
+    bpe["merges"] = [
+        [left, right] for left, right in bpe["merges"] if {left, right, left + right} <= kept.keys()
+    ]
     sliced = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(json.dumps(description)),
         chat_template=whole.chat_template,

@@ -1,4 +1,4 @@
-// Copies from global to shared memory that run while the thread goes on, and prefetches.
+// Copies from global to shared memory that run while the thread goes on.
 #pragma once
 #include "numbers.cuh"
 
@@ -25,12 +25,4 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 // Waits until at most PENDING of this thread's groups are in flight. Other threads need a barrier as well.
 template <int PENDING> DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-// Asks for whole vectors of 16 bytes to be brought into L2, on cards that have dependent launch. It reads no
-// value, so it may come before the wait.
-DEVICE void prefetch_to_l2(const void* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
 }

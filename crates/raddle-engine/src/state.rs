@@ -22,14 +22,18 @@ pub(crate) struct State {
 
 impl State {
     pub fn new(model: &Model) -> Result<Self> {
-        let (device, layout) = (model.device.clone(), model.architecture.state(model.precision, PAGE_SIZE));
+        let layout = model.architecture.state(model.precision, PAGE_SIZE);
+        Self::with_layout(model.device.clone(), layout, model.context())
+    }
+
+    fn with_layout(device: Device, layout: StateLayout, context: usize) -> Result<Self> {
         let zeros =
             |specs: &[Spec]| specs.iter().map(|spec| device.zeros(spec.stacked(1))).collect::<Result<_>>();
         Ok(Self {
             pages: zeros(&layout.pages)?,
             recurrent: zeros(&layout.recurrent)?,
             page_table: page_table(&device, 1)?,
-            most_pages: model.context().div_ceil(PAGE_SIZE),
+            most_pages: context.div_ceil(PAGE_SIZE),
             device,
             layout,
         })
@@ -71,4 +75,38 @@ fn page_table(device: &Device, pages: usize) -> Result<Tensor> {
     let table = device.zeros(Spec::new(DType::I32, [1, pages]))?;
     table.write(&Vec::from_iter(0..pages as i32))?;
     Ok(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Pages of 32 MiB, so that four make one step of growth.
+    fn state(recurrent: Vec<Spec>) -> State {
+        let layout = StateLayout { pages: vec![Spec::new(DType::I32, [4 << 20]); 2], recurrent };
+        State::with_layout(Device::Cpu, layout, 10 * PAGE_SIZE).unwrap()
+    }
+
+    #[test]
+    fn pages_grow_in_steps_up_to_the_context_and_keep_their_tokens() {
+        let mut state = state(Vec::new());
+        let first_word = |state: &State| state.pages[1].view(0, Spec::new(DType::I32, [1])).unwrap();
+        first_word(&state).write(&[7]).unwrap();
+        for (tokens, pages) in [(PAGE_SIZE + 1, 4), (4 * PAGE_SIZE + 1, 8), (9 * PAGE_SIZE, 10)] {
+            state.grow(tokens, 1).unwrap();
+            assert_eq!(state.page_table.to_vec::<i32>().unwrap(), Vec::from_iter(0..pages));
+            assert_eq!(first_word(&state).to_vec::<i32>().unwrap(), [7]);
+        }
+    }
+
+    #[test]
+    fn recurrent_state_goes_on_or_starts_again() {
+        assert_eq!(state(Vec::new()).rewind(9, 4).unwrap(), 4);
+        let state = state(vec![Spec::new(DType::I32, [1])]);
+        for (length, wanted, kept, slot) in [(9, 9, 9, 7), (9, 4, 0, 0), (0, 0, 0, 0)] {
+            state.recurrent[0].write(&[7]).unwrap();
+            assert_eq!(state.rewind(length, wanted).unwrap(), kept);
+            assert_eq!(state.recurrent[0].to_vec::<i32>().unwrap(), [slot]);
+        }
+    }
 }

@@ -36,7 +36,10 @@ fn real_templates_render_as_in_transformers() {
                 Err(TextError::ChatRefused { .. }) => "refused".to_owned(),
                 Err(_) => "-".to_owned(),
             };
-            if outcome != expected {
+            // Python cannot loop over a null, where minijinja loops zero times; see docs/models.md.
+            let loops_over_null =
+                name == "null_content" && (file.starts_with("lfm2") || file.contains("_vl"));
+            if outcome != expected && !(loops_over_null && expected == "-") {
                 differences.push(format!("{file}, {name}: expected {expected}, got {rendered:?}"));
             }
         }

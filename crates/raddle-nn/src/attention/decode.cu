@@ -57,10 +57,6 @@ DEVICE void attend_split(const Attention& a, Shared& shared, Partial* partials, 
     Context context = {a, sequence, kv_head, max(0, length - a.window), length};
     int token = (context.begin / SLICE + warp_index() * splits + split) * SLICE;
     i64 offset = context.slice_offset(token), next_offset = context.slice_offset(token + stride);
-    // The previous kernel still writes the newest token, so for now the pages can only be brought closer.
-    int ahead = token + lane_index() / 2 * stride;
-    if (lane_index() / 2 < PREFETCH && context.needs_slice(ahead))
-        prefetch_to_l2((lane_index() % 2 ? a.value_pages : a.key_pages) + context.slice_offset(ahead), SLICE * HEAD_SIZE * sizeof(T));
     wait_for_previous_kernel();
 
     auto& ring = shared.of_warps[warp_index()].ring;

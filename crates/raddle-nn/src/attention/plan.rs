@@ -17,9 +17,7 @@ pub(super) fn configs(p: &Problem, gpu: &GpuInfo) -> Vec<Config> {
         return Vec::new();
     }
     let configs: Vec<Config> = if p.decoding {
-        let config =
-            |warps| Config::new("decode", &[("warps", warps), ("blocks_per_sm", 1), ("prefetch", 2)]);
-        [4, 2].map(config).into()
+        [8, 4, 2].map(|warps| Config::new("decode", &[("warps", warps)])).into()
     } else {
         // Larger heads leave fewer registers for scores.
         let tokens = if p.head_size > 128 { 32 } else { 64 };
@@ -60,12 +58,11 @@ pub(super) fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> 
     }
 
     let head_tiles = p.kv_heads * p.group().div_ceil(FRAGMENT);
-    let to_fill_the_card = config.get("blocks_per_sm")? * gpu.sm_count / (p.sequences * head_tiles);
+    let to_fill_the_card = gpu.sm_count / (p.sequences * head_tiles);
     let splits = to_fill_the_card.clamp(1, p.window.div_ceil(warps * FRAGMENT));
     let mut plan = Plan::default();
     let partials = plan.reserve(p.rows * p.heads * splits * (p.head_size + 4) * size_of::<f32>());
-    let prefetch = config.get("prefetch")?;
-    let decode = |entry, grid| launch(source!("decode.cu"), entry, grid).define("PREFETCH", prefetch);
+    let decode = |entry, grid| launch(source!("decode.cu"), entry, grid);
     plan.launches = vec![
         decode("attention_decode", [p.sequences, head_tiles, splits])
             .shared(shared)

@@ -16,35 +16,31 @@ struct Stream {
     /// Columns in one stage of the ring.
     chunk: usize,
     stages: usize,
-    /// Columns beyond the ring that are brought to L2 while the previous kernel runs.
-    prefetch: usize,
-    blocks_per_sm: usize,
 }
 
 impl Stream {
     const MOST_ROWS: usize = 8;
     const TILE_PAIRS: usize = 8;
 
+    /// The stream with the longest useful ring that fits, if it has at least three stages.
+    ///
+    /// The ring is also what keeps a second block off the SM. Blocks of a dependent launch start wherever
+    /// there is room, and two on one SM would end late, which costs a tenth of a decode step.
+    fn fitted(warps: usize, chunk: usize, p: &Problem, gpu: &GpuInfo) -> Option<Self> {
+        const RING_COLUMNS: usize = 4096;
+        const REDUCTION_BYTES: usize = 128;
+        let mut streams = (3..=RING_COLUMNS / chunk).rev().map(|stages| Self { warps, chunk, stages });
+        streams.find(|stream| {
+            p.rows <= Self::MOST_ROWS && stream.shared_bytes(p) + REDUCTION_BYTES <= gpu.shared_bytes
+        })
+    }
+
     fn config(self) -> Config {
-        let Self { warps, chunk, stages, prefetch, blocks_per_sm } = self;
-        let parameters = [
-            ("warps", warps),
-            ("chunk", chunk),
-            ("stages", stages),
-            ("prefetch", prefetch),
-            ("blocks_per_sm", blocks_per_sm),
-        ];
-        Config::new("stream", &parameters)
+        Config::new("stream", &[("warps", self.warps), ("chunk", self.chunk), ("stages", self.stages)])
     }
 
     fn from_config(config: &Config) -> Result<Self> {
-        Ok(Self {
-            warps: config.get("warps")?,
-            chunk: config.get("chunk")?,
-            stages: config.get("stages")?,
-            prefetch: config.get("prefetch")?,
-            blocks_per_sm: config.get("blocks_per_sm")?,
-        })
+        Ok(Self { warps: config.get("warps")?, chunk: config.get("chunk")?, stages: config.get("stages")? })
     }
 
     fn shared_bytes(self, p: &Problem) -> usize {
@@ -53,20 +49,13 @@ impl Stream {
         ring + partial_sums + p.rows * (p.k.next_multiple_of(self.chunk) + 8) * HALF_BYTES
     }
 
-    fn fits(self, p: &Problem, gpu: &GpuInfo) -> bool {
-        const REDUCTION_BYTES: usize = 128;
-        p.rows <= Self::MOST_ROWS && self.shared_bytes(p) + REDUCTION_BYTES <= gpu.shared_bytes
-    }
-
     fn launch(self, p: &Problem, gpu: &GpuInfo) -> Launch {
-        // All blocks are resident and have nearly equal shares, so that they end together.
-        let resident = self.blocks_per_sm.min(gpu.shared_bytes / self.shared_bytes(p)) * gpu.sm_count;
+        // Blocks have nearly equal shares, so that they end together.
         let tiles = pairs(p).div_ceil(Self::TILE_PAIRS);
-        let blocks = tiles.div_ceil(tiles.div_ceil(resident));
+        let blocks = tiles.div_ceil(tiles.div_ceil(gpu.sm_count));
         Launch::new(source!("stream.cu"), "linear_stream", [blocks, 1, 1], 32 * self.warps)
             .define("CHUNK", self.chunk)
             .define("STAGES", self.stages)
-            .define("PREFETCH", self.prefetch)
             .define("NORMALIZED", p.normalized)
             .shared(self.shared_bytes(p))
     }
@@ -95,13 +84,21 @@ impl Tiled {
         sums.max(self.stages * (self.m + self.n) * SLICE * HALF_BYTES) + self.n * size_of::<u64>()
     }
 
+    fn blocks(self, p: &Problem) -> usize {
+        p.rows.div_ceil(self.m) * pairs(p).div_ceil(self.n / 2)
+    }
+
     fn launch(self, p: &Problem) -> Launch {
-        let blocks = p.rows.div_ceil(self.m) * pairs(p).div_ceil(self.n / 2);
-        Launch::new(source!("tiled.cu"), "linear_tiled", [blocks, 1, 1], 32 * (self.m / 64) * (self.n / 64))
-            .define("TILE_M", self.m)
-            .define("TILE_N", self.n)
-            .define("STAGES", self.stages)
-            .shared(self.shared_bytes())
+        Launch::new(
+            source!("tiled.cu"),
+            "linear_tiled",
+            [self.blocks(p), 1, 1],
+            32 * (self.m / 64) * (self.n / 64),
+        )
+        .define("TILE_M", self.m)
+        .define("TILE_N", self.n)
+        .define("STAGES", self.stages)
+        .shared(self.shared_bytes())
     }
 }
 
@@ -114,12 +111,14 @@ pub(super) fn configs(p: &Problem, gpu: &GpuInfo) -> Vec<Config> {
     if !HALVES.contains(&p.weight) || cache != p.weight || ![p.weight, DType::F32].contains(&p.input) {
         return Vec::new();
     }
-    let streams = [Stream { warps: 4, chunk: 256, stages: 5, prefetch: 0, blocks_per_sm: 2 }];
-    let tilings = [Tiled { m: 128, n: 128, stages: 3 }, Tiled { m: 128, n: 256, stages: 3 }];
-    let streams = streams.into_iter().filter(|stream| stream.fits(p, gpu)).map(Stream::config);
-    let tilings =
-        tilings.into_iter().filter(|tiled| tiled.shared_bytes() <= gpu.shared_bytes).map(Tiled::config);
-    streams.chain(tilings).collect()
+    let streams = [512, 256].into_iter().filter_map(|chunk| Stream::fitted(8, chunk, p, gpu));
+    // The large tile moves fewer bytes for each product, and wins once there are enough to fill the card.
+    let mut tilings = [Tiled { m: 256, n: 128, stages: 3 }, Tiled { m: 128, n: 128, stages: 3 }];
+    if p.rows <= 128 || 4 * tilings[0].blocks(p) < 3 * gpu.sm_count {
+        tilings.reverse();
+    }
+    let tilings = tilings.into_iter().filter(|tiled| tiled.shared_bytes() <= gpu.shared_bytes);
+    streams.map(Stream::config).chain(tilings.map(Tiled::config)).collect()
 }
 
 pub(super) fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {

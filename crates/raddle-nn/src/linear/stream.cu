@@ -17,6 +17,8 @@ struct Shared {
     DEVICE W* x() { return reinterpret_cast<W*>(this + 1); }
 };
 
+DEVICE int next_stage(int stage) { return stage == STAGES - 1 ? 0 : stage + 1; }
+
 // Rows 0 to 7 of a tile are its pairs' first members, so that a lane's accumulator holds whole pairs.
 DEVICE const W* tile_row(const Product& p, int tile, int row) {
     return Pair(p, tile * TILE_PAIRS + row % TILE_PAIRS).weights(row / TILE_PAIRS);
@@ -51,20 +53,11 @@ class WeightStream {
                                           rows[i] + column + offset, rows[i] ? p.k - column - offset : 0);
                 }
             }
-            stage = (stage + 1) % STAGES;
+            stage = next_stage(stage);
             column += CHUNK;
             if (column >= p.k) column = 0, tile += tile_stride, find_rows();
         }
         commit_copies();
-    }
-
-    // Has L2 hold up to PREFETCH more columns than the ring can.
-    DEVICE void prefetch() const {
-        if constexpr (PREFETCH > 0 && ALIGNED) {
-#pragma unroll
-            for (const W* row : rows)
-                if (row && lane_index() == 0) prefetch_to_l2(row + column, min(PREFETCH, p.k - column) * sizeof(W));
-        }
     }
 };
 
@@ -93,7 +86,6 @@ DEVICE void stream_tiles(const Product& p, Shared& shared, int first_tile, int t
     constexpr int WARP_COLUMNS = CHUNK / WARPS;
     WeightStream weights(p, first_tile, tile_stride);
     for (int stage = 0; stage < STAGES - 1; ++stage) weights.fetch_next(shared);
-    weights.prefetch();
 
     int lane = lane_index(), width = ceil_div(p.k, CHUNK) * CHUNK, pitch = width + 8;
     stage_x(p, shared.x(), width, pitch);
@@ -108,7 +100,7 @@ DEVICE void stream_tiles(const Product& p, Shared& shared, int first_tile, int t
 
         // Two chains of sums, so that one product need not wait for the last.
         Accumulator even = {}, odd = {};
-        for (int column = 0; column < width; column += CHUNK, stage = (stage + 1) % STAGES) {
+        for (int column = 0; column < width; column += CHUNK, stage = next_stage(stage)) {
             wait_for_copies<STAGES - 2>();
             __syncthreads();
             weights.fetch_next(shared);

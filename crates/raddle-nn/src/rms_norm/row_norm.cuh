@@ -5,9 +5,9 @@
 // It reads the weights when it is made, which may be before a dependent launch's wait. Without weights it
 // only converts the row's type.
 template <class Weight> class RowNorm {
-    // The vectors of eight that a thread keeps in registers. Only longer rows are read twice.
-    static constexpr int HELD = 4;
     static constexpr int STRIDE = THREADS * 8;
+    // The vectors of eight that a thread keeps in registers. Only longer rows are read twice.
+    static constexpr int HELD = ceil_div(4096, STRIDE);
 
     const Weight* weights;
     int width;

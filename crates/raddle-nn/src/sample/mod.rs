@@ -120,6 +120,7 @@ impl Op for Sample {
             .into();
         fields.push(plan.reserve(p.rows * groups * GROUP_TOKENS * size_of::<f32>()));
         fields.push(plan.reserve(p.rows * groups * SUMMARY_BYTES));
+        fields.push(plan.reserve(p.rows * groups.next_multiple_of(threads / 32) * size_of::<f32>()));
         fields.extend([Arg::Fault, Arg::Int(p.vocab), Arg::Int(p.histories)]);
         for (entry, blocks) in [("score_tokens", groups.div_ceil(threads / 32)), ("choose_token", 1)] {
             let launch = Launch::new(source!("sample.cu"), entry, [p.rows, blocks, 1], threads);

@@ -50,6 +50,7 @@ struct Sample {
     i32 *history, *tokens;
     float *logprobs, *scores;
     Summary* summaries;
+    float* peaks;
     Fault fault;
     int vocab, histories;
 };
@@ -63,12 +64,13 @@ struct Row {
     i32* history = nullptr;
     Vector<float, LANE_TOKENS>* scores;
     Summary* summaries;
+    float* peaks;
 
     DEVICE explicit Row(const Sample& s) : vocab(s.vocab), groups(ceil_div(s.vocab, GROUP_TOKENS)) {
         i64 row = blockIdx.x;
         settings = s.settings[row], stream = mix_bits(s.seeds[row]), logits = s.logits + row * vocab;
         scores = reinterpret_cast<Vector<float, LANE_TOKENS>*>(s.scores) + row * groups * WARP_SIZE;
-        summaries = s.summaries + row * groups;
+        summaries = s.summaries + row * groups, peaks = s.peaks + row * turns() * WARPS;
         int slot = s.slots ? s.slots[row] : -1;
         if (slot != -1) history = s.history + i64(s.fault.bounded(slot, s.histories)) * vocab;
     }
@@ -79,7 +81,13 @@ struct Row {
         return {score - logf(-log1pf(-fminf(uniform, 1 - 0x1p-24f))), token};
     }
 
-    DEVICE float peak(int group) const { return summaries[group].totals.scores.peak; }
+    // Warps take the groups in turn, as the likely tokens crowd at the low ids. Each warp's peaks lie together.
+    DEVICE int turns() const { return ceil_div(groups, WARPS); }
+    DEVICE float& peak(u32 group) const { return peaks[group % WARPS * turns() + group / WARPS]; }
+
+    template <class Visit> DEVICE void for_peaks(Visit visit) const {
+        for (int group = lane_index() * WARPS + warp_index(); group < groups; group += THREADS) visit(peak(group));
+    }
 
     // Has one thread of the block call `visit(token, score)` for each token that scores at least `lowest`.
     template <class Visit> DEVICE void for_tokens_from(float lowest, Visit visit) const {
@@ -129,20 +137,21 @@ template <class ForEach> DEVICE float select_largest(int rank, ForEach for_each)
 
     u32 key = 0;
     for (int byte = 3; byte >= 0; --byte) {
-        int* counts = all_counts[byte];
+        // Laid out so that lanes read their bins from different banks.
+        auto count = [&](u32 bin) -> int& { return all_counts[byte][bin % LANE_BINS * WARP_SIZE + bin / LANE_BINS]; };
         for_each([&](float value) {
             u32 high = to_key(value) >> 8 * byte;
-            if (high / BINS == key) atomicAdd(counts + high % BINS, 1);
+            if (high / BINS == key) atomicAdd(&count(high % BINS), 1);
         });
         __syncthreads();
 
         // Every warp finds the bin for itself, which saves a barrier. Lane 0 has the highest bins.
         int top = BINS - 1 - lane_index() * LANE_BINS, own = 0;
 #pragma unroll
-        for (int i = 0; i < LANE_BINS; ++i) own += counts[top - i];
+        for (int i = 0; i < LANE_BINS; ++i) own += count(top - i);
         int left = rank - (warp_prefix_sum(own) - own), bin = top;
         int holder = __ffs(__ballot_sync(ALL_LANES, left <= own)) - 1;
-        while (bin > top + 1 - LANE_BINS && left > counts[bin]) left -= counts[bin--];
+        while (bin > top + 1 - LANE_BINS && left > count(bin)) left -= count(bin--);
         rank = __shfl_sync(ALL_LANES, left, holder);
         key = key * BINS + __shfl_sync(ALL_LANES, bin, holder);
     }
@@ -152,9 +161,7 @@ template <class ForEach> DEVICE float select_largest(int rank, ForEach for_each)
 // The lowest score that top-k keeps.
 DEVICE float top_k_threshold(const Row& row, int k) {
     // If k groups reach a score, so do k tokens, and only those groups need opening.
-    float bound = k > row.groups ? -infinity() : select_largest(k, [&](auto visit) {
-        for (int group = threadIdx.x; group < row.groups; group += THREADS) visit(row.peak(group));
-    });
+    float bound = k > row.groups ? -infinity() : select_largest(k, [&](auto visit) { row.for_peaks(visit); });
     return select_largest(k, [&](auto visit) { row.for_tokens_from(bound, [&](int, float score) { visit(score); }); });
 }
 
@@ -198,7 +205,7 @@ KERNEL score_tokens(const __grid_constant__ Sample s) {
     }
     row.scores[vector] = scores;
     Totals totals = warp_reduce(Totals{SoftmaxSum::of(logits), SoftmaxSum::of(scores), winner}, Sum{});
-    if (lane_index() == 0) row.summaries[group].totals = totals;
+    if (lane_index() == 0) row.summaries[group].totals = totals, row.peak(group) = totals.scores.peak;
 }
 
 KERNEL choose_token(const __grid_constant__ Sample s) {

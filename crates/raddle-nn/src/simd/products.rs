@@ -39,9 +39,9 @@ impl<T: Widen> Dots<'_, T> {
             start += S::F32_LANES;
         }
         let pitch = self.right.len() / width;
-        for i in 0..A {
-            for j in 0..B {
-                self.out[(a + i) * pitch + b + j] = simd.reduce_sum_f32s(sums[i][j]);
+        for (i, sums) in sums.into_iter().enumerate() {
+            for (j, sum) in sums.into_iter().enumerate() {
+                self.out[(a + i) * pitch + b + j] = simd.reduce_sum_f32s(sum);
             }
         }
         for column in start..width {

@@ -8,7 +8,7 @@ use rustyline::DefaultEditor;
 use rustyline::config::{Behavior, Config};
 use rustyline::error::ReadlineError;
 
-use crate::run::Speaker;
+use crate::speaker::Speaker;
 
 const CLEAR: &str = "/clear";
 
@@ -20,7 +20,8 @@ pub fn converse(speaker: &mut Speaker, opening: Chat) -> Result<()> {
     let mut editor =
         DefaultEditor::with_config(Config::builder().auto_add_history(true).behavior(behavior).build())?;
     if interactive {
-        tracing::info!("{CLEAR} starts again, and Ctrl-D leaves");
+        speaker.stop_answers_on_interrupt()?;
+        tracing::info!("Ctrl-C stops an answer, {CLEAR} starts again, and Ctrl-D leaves");
     }
 
     let mut chat = opening.clone();
@@ -37,7 +38,7 @@ pub fn converse(speaker: &mut Speaker, opening: Chat) -> Result<()> {
             message => {
                 chat.messages.push(Message::user(message));
                 match speaker.answer(chat.clone().into()) {
-                    Ok(answer) => chat.messages.push(Message::assistant(answer.text)),
+                    Ok(answer) => chat.messages.push(Message::assistant(answer)),
                     Err(error)
                         if interactive
                             && matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) =>

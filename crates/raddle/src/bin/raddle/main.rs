@@ -7,6 +7,7 @@ mod kernel;
 mod model;
 mod perplexity;
 mod run;
+mod speaker;
 mod terminal;
 
 use std::io::{self, ErrorKind, Write};

@@ -2,11 +2,12 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use raddle::{Chat, Completion, FinishReason, GenerateOptions, Llm, Message, Prompt};
+use raddle::{Chat, GenerateOptions, Message, Prompt};
 
 use crate::chat;
 use crate::model::ModelArguments;
-use crate::terminal::{print_json, print_now, read_text, say};
+use crate::speaker::Speaker;
+use crate::terminal::read_text;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -92,7 +93,7 @@ impl Arguments {
             other => other,
         };
         ensure!(self.raw || text.as_ref().is_none_or(|text| !text.trim().is_empty()), "the prompt is empty");
-        let mut speaker = Speaker { llm: self.model.load()?, options, json: self.json };
+        let mut speaker = Speaker::new(self.model.load()?, options, self.json);
 
         let mut chat = Chat::new(self.system.map(Message::system));
         let prompt = match text {
@@ -104,37 +105,5 @@ impl Arguments {
             }
         };
         speaker.answer(prompt).map(drop)
-    }
-}
-
-/// A model that prints its answers.
-pub struct Speaker {
-    llm: Llm,
-    options: GenerateOptions,
-    json: bool,
-}
-
-impl Speaker {
-    pub fn answer(&mut self, prompt: Prompt) -> Result<Completion> {
-        let mut stream = self.llm.stream(prompt, &self.options)?;
-        if !self.json {
-            for piece in &mut stream {
-                print_now(&piece?)?;
-            }
-            say!()?;
-        }
-        let completion = stream.finish()?;
-        if self.json {
-            print_json(&completion)?;
-        }
-        if completion.finish_reason == FinishReason::Length
-            && Some(completion.token_ids.len()) != self.options.max_tokens
-        {
-            tracing::warn!(
-                "the answer was cut at the end of the model's context of {} tokens",
-                self.llm.context()
-            );
-        }
-        Ok(completion)
     }
 }

@@ -1,0 +1,62 @@
+"""Times prefill and decode on a GPU beside transformers and the floor, and then each operator."""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import transformers
+from common import SHAPES, Bench, Json, gpu_hardware
+from peer import wall_ms
+
+CONTEXTS = (128, 2048, 16384)
+
+
+def torch_sum_gb_per_s() -> float:
+    """The rate at which `torch.sum` reads 4 GiB."""
+    values = torch.rand(1 << 30, device="cuda")
+    milliseconds = statistics.median(
+        wall_ms(lambda: [values.sum() for _ in range(20)]) / 20 for _ in range(3)
+    )
+    return float(values.nbytes / milliseconds / 1e6)
+
+
+def measure_shape(bench: Bench, shape: Path, torch_rate: float) -> Iterator[Json]:
+    """For each context, Raddle and then transformers."""
+    command = [sys.executable, str(Path(__file__).with_name("peer.py")), str(shape)]
+    pipe = subprocess.PIPE
+    peers = [subprocess.Popen([*command, str(n)], stdin=pipe, stdout=pipe, text=True) for n in CONTEXTS]
+    try:
+        if not all(peer.stdout and peer.stdout.readline() for peer in peers):
+            raise RuntimeError(f"transformers failed on {shape.name}")
+        for context, peer in zip(CONTEXTS, peers, strict=True):
+            arguments = ["bench", shape, "--random-weights", f"--context={context}", "--device=cuda"]
+            ours = bench.json(*arguments)
+            floor_ms = ours["decode_bytes"] / max(ours["bandwidth_gb_per_s"], torch_rate) / 1e6
+            row = {key: ours[key] for key in ("context", "prefill_ms", "decode_ms", "bandwidth_gb_per_s")}
+            row |= {"floor_ms": floor_ms, "floor_share": floor_ms / ours["decode_ms"]}
+            row["portable_decode_ms"] = bench.json(*arguments, "--runs=1", env={"RADDLE_PORTABLE": "1"})[
+                "decode_ms"
+            ]
+            yield {"shape": shape.name, **row, "transformers": json.loads(peer.communicate("\n")[0])}
+    finally:
+        for peer in peers:
+            peer.kill()
+
+
+def main() -> None:
+    """Writes speed.json and kernels.json."""
+    bench = Bench.from_arguments(Bench.parser(__doc__).parse_args())
+    torch_rate = torch_sum_gb_per_s()
+    torch.cuda.empty_cache()
+    rows = [row for shape in sorted(SHAPES.iterdir()) for row in measure_shape(bench, shape, torch_rate)]
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    bench.save("speed", gpu_hardware(), {**versions, "torch_sum_gb_per_s": torch_rate, "rows": rows})
+    bench.save("kernels", gpu_hardware(), bench.json("kernel", "bench", "--device=cuda"))
+
+
+if __name__ == "__main__":
+    main()

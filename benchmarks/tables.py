@@ -1,0 +1,166 @@
+"""Rewrites the tables in the README and docs from benchmarks/results. With --check, fails if any is stale."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable
+
+from common import RESULTS, ROOT, Json, read_json
+
+PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def result(name: str) -> Json:
+    """One of the result files."""
+    return read_json(RESULTS / f"{name}.json")
+
+
+def table(header: str, rows: Iterable[Iterable[object]], note: str) -> str:
+    """Markdown, with the first column on the left and the others on the right."""
+    lines = [header, "---" + " | --:" * header.count("|"), *(" | ".join(map(str, row)) for row in rows)]
+    return "".join(f"| {line} |\n" for line in lines) + f"\n{note}\n"
+
+
+def origin(data: Json) -> str:
+    """The hardware and the commit of a result."""
+    if "card" in data:
+        return f"{data['card']}, driver {data['driver']}, commit {data['commit']}."
+    return f"{data['cores']} cores of an {data['processor']}, commit {data['commit']}."
+
+
+def headline() -> str:
+    """Decode at one context on each kind of device."""
+    speed, host = result("speed"), result("cpu")
+    rows = [
+        (
+            f"{row['shape']} shape, {speed['card']}",
+            row["decode_ms"],
+            row["floor_ms"],
+            row["transformers"]["compiled_decode_ms"],
+        )
+        for row in speed["rows"]
+        if row["context"] == 2048
+    ]
+    ours, *peers = (times["decode_ms"] for times in host["times"].values())
+    rows.append((f"SmolLM2-135M, {host['cores']} CPU cores", ours, host["floor_ms"], min(peers)))
+    return table(
+        "Decode, batch 1, bf16 | Tokens/s | Of the memory floor | transformers",
+        (
+            (name, f"{1e3 / ms:.0f}", f"{floor / ms:.0%}", f"{1e3 / peer:.0f}")
+            for name, ms, floor, peer in rows
+        ),
+        "The context is 2,048 on the GPU, where transformers is compiled and in a CUDA graph, and 512 on the CPU.",
+    )
+
+
+def decode() -> str:
+    """Each shape and context."""
+    data = result("speed")
+    peers = ("compiled_decode_ms", "eager_decode_without_cudnn_ms", "eager_decode_ms")
+    rows = (
+        [
+            row["shape"],
+            row["context"],
+            f"{row['decode_ms']:.3f}",
+            f"{row['floor_ms']:.3f}",
+            f"{row['floor_share']:.1%}",
+        ]
+        + [f"{row['portable_decode_ms']:.3f}", *(f"{row['transformers'][key]:.2f}" for key in peers)]
+        for row in data["rows"]
+    )
+    header = "Decode, ms a token | Context | Raddle | Floor | Share | Portable | Compiled | Eager | Default"
+    return table(
+        header, rows, f"{origin(data)} PyTorch {data['torch']}, transformers {data['transformers']}."
+    )
+
+
+def prefill() -> str:
+    """Each shape and prompt length."""
+    data = result("speed")
+    times = ((row, row["prefill_ms"], row["transformers"]["prefill_ms"]) for row in data["rows"])
+    rows = (
+        (row["shape"], row["context"], f"{ours:.1f}", f"{peer:.1f}", f"{ours / peer:.2f}")
+        for row, ours, peer in times
+    )
+    return table("Prefill, ms | Tokens | Raddle | transformers | Ratio", rows, "The same run.")
+
+
+def startup() -> str:
+    """First-token time and GPU memory."""
+    data = result("startup")
+    sizes = ("peak_mib", "weights_mib", "kv_mib", "rest_mib")
+    rows = (
+        [
+            row["shape"],
+            f"{row['warm_s']:.2f}",
+            f"{row['empty_cache_s']:.2f}",
+            *(f"{row[key]:.0f}" for key in sizes),
+        ]
+        for row in data["rows"]
+    )
+    header = "Shape | First token, s | With an empty kernel cache | Peak, MiB | Weights | KV | Rest"
+    return table(header, rows, f"{origin(data)} Memory is for {data['rows'][0]['tokens']} tokens.")
+
+
+def cpu() -> str:
+    """Raddle and transformers on the same cores."""
+    data = result("cpu")
+    rows = (
+        (name, f"{data['context'] * 1e3 / times['prefill_ms']:.0f}", f"{1e3 / times['decode_ms']:.1f}")
+        for name, times in data["times"].items()
+    )
+    memory = f"Raddle's peak memory is {data['peak_mb']:.0f} MB, with {data['weights_mb']:.0f} MB of weights."
+    floor = f"The floor is {1e3 / data['floor_ms']:.0f} tokens/s."
+    return table("Tokens/s | Prefill | Decode", rows, f"{origin(data)} {floor} {memory}")
+
+
+def accuracy() -> str:
+    """Errors in log-probability on each device."""
+    checks, host, full_size = result("gpu_checks"), result("cpu"), result("startup")
+    columns = [
+        host["logprob_errors"],
+        {name: errors["bf16"] for name, errors in checks["models"].items()}
+        | {row["shape"]: row["logprob_error"] for row in full_size["rows"]},
+        {name: errors["f16"] for name, errors in checks["models"].items()},
+    ]
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = (
+        [name, *(f"{column[name]:.4f}" if name in column else "" for column in columns)] for name in names
+    )
+    return table("Model | CPU | GPU, bf16 | GPU, f16", rows, origin(checks))
+
+
+def kernels() -> str:
+    """Each operator's benchmark cases."""
+    data = result("kernels")
+    rows = (
+        [f"`{case['operator']}` {case['case']}", f"{case['time_us']:.1f}", f"{case['gb_per_s']:.0f}"]
+        + [f"{case['tflop_per_s']:.0f}", f"{case['floor_share']:.0%}"]
+        for case in data["cases"]
+    )
+    memory, matrix = (
+        data["ceilings"]["bytes_per_second"] / 1e9,
+        data["ceilings"]["operations_per_second"] / 1e12,
+    )
+    note = f"{origin(data)} The ceilings were {memory:.0f} GB/s and {matrix:.0f} TFLOP/s."
+    return table("Case | µs | GB/s | TFLOP/s | Of the floor", rows, note)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    make.__name__: make for make in (headline, decode, prefill, startup, cpu, accuracy, kernels)
+}
+
+
+def main() -> None:
+    """Fills each marked place."""
+    for page in PAGES:
+        old = page.read_text(encoding="utf-8")
+        new = MARKED.sub(lambda match: match[1] + TABLES[match[2]]() + match[3], old)
+        if new != old and "--check" in sys.argv:
+            raise SystemExit(f"{page.name} does not match benchmarks/results; run benchmarks/tables.py")
+        if new != old:
+            page.write_text(new, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

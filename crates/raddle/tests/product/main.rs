@@ -1,0 +1,8 @@
+//! Raddle as its users meet it, on the CPU: the Rust API, the command line and the operators.
+
+mod api;
+mod bad_input;
+mod commands;
+mod operators;
+mod support;
+mod transformers;
