@@ -4,8 +4,9 @@ import json
 import subprocess
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from common import FIXTURES, SHAPES, Bench, Json, capture, gpu_hardware, logprob_error, read_json
 
@@ -117,7 +118,7 @@ def main() -> None:
         "--top-k=9",
     ]
     with ThreadPoolExecutor(max_workers=8) as pool:
-        jobs = {
+        jobs: dict[str, dict[str, Future[Any]]] = {
             "sanitizer": {
                 f"{tool} {name}": pool.submit(sanitize, bench, tool, *command)
                 for tool in ("racecheck", "memcheck")

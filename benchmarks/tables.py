@@ -49,7 +49,7 @@ def headline() -> str:
             (name, f"{1e3 / ms:.0f}", f"{floor / ms:.0%}", f"{1e3 / peer:.0f}")
             for name, ms, floor, peer in rows
         ),
-        "The context is 2,048 on the GPU, where transformers is compiled and in a CUDA graph, and 512 on the CPU.",
+        "The context is 2,048 on the GPU, where transformers is compiled and graphed, and 512 on the CPU.",
     )
 
 
