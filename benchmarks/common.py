@@ -99,7 +99,8 @@ def logprob_error(
     answer = bench.json("run", model, "-", *greedy, count, *flags, stdin=expected["message"], env=env)
     for field in ("prompt_token_ids", "token_ids"):
         if answer[field] != expected[field]:
-            raise RuntimeError(f"{model}: {field} end {answer[field][-12:]}, not {expected[field][-12:]}")
+            ours, theirs = answer[field][-12:], expected[field][-12:]
+            raise RuntimeError(f"{model}: {field} end in {ours}, not {theirs}")
     return float(max(abs(a - b) for a, b in zip(answer["logprobs"], expected["logprobs"], strict=True)))
 
 
