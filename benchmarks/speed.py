@@ -24,7 +24,7 @@ def torch_sum_gb_per_s() -> float:
     return float(values.nbytes / milliseconds / 1e6)
 
 
-def measure_shape(bench: Bench, shape: Path, torch_rate: float) -> Iterator[Json]:
+def measure_shape(bench: Bench, shape: Path) -> Iterator[Json]:
     """For each context, Raddle and then transformers."""
     command = [sys.executable, str(Path(__file__).with_name("peer.py")), str(shape)]
     pipe = subprocess.PIPE
@@ -35,9 +35,10 @@ def measure_shape(bench: Bench, shape: Path, torch_rate: float) -> Iterator[Json
         for context, peer in zip(CONTEXTS, peers, strict=True):
             arguments = ["bench", shape, "--random-weights", f"--context={context}", "--device=cuda"]
             ours = bench.json(*arguments)
-            floor_ms = ours["decode_bytes"] / max(ours["bandwidth_gb_per_s"], torch_rate) / 1e6
-            row = {key: ours[key] for key in ("context", "prefill_ms", "decode_ms", "bandwidth_gb_per_s")}
-            row |= {"floor_ms": floor_ms, "floor_share": floor_ms / ours["decode_ms"]}
+            row = {
+                key: ours[key]
+                for key in ("context", "prefill_ms", "decode_ms", "decode_bytes", "bandwidth_gb_per_s")
+            }
             row["portable_decode_ms"] = bench.json(*arguments, "--runs=1", env={"RADDLE_PORTABLE": "1"})[
                 "decode_ms"
             ]
@@ -52,7 +53,11 @@ def main() -> None:
     bench = Bench.from_arguments(Bench.parser(__doc__).parse_args())
     torch_rate = torch_sum_gb_per_s()
     torch.cuda.empty_cache()
-    rows = [row for shape in sorted(SHAPES.iterdir()) for row in measure_shape(bench, shape, torch_rate)]
+    rows = [row for shape in sorted(SHAPES.iterdir()) for row in measure_shape(bench, shape)]
+    best_rate = max(torch_rate, *(row["bandwidth_gb_per_s"] for row in rows))
+    for row in rows:
+        row["floor_ms"] = row["decode_bytes"] / best_rate / 1e6
+        row["floor_share"] = row["floor_ms"] / row["decode_ms"]
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     bench.save("speed", gpu_hardware(), {**versions, "torch_sum_gb_per_s": torch_rate, "rows": rows})
     bench.save("kernels", gpu_hardware(), bench.json("kernel", "bench", "--device=cuda"))

@@ -13,7 +13,7 @@ use crate::{bounded_or_none, simd, widened};
 /// The rows of `x` that stay in cache while all weights pass by.
 const BLOCK_ROWS: usize = 48;
 /// The weight rows of one task.
-const SLAB_ROWS: usize = 32;
+const SLAB_ROWS: usize = 64;
 
 /// A weight matrix with its bias.
 struct Matrix<'a> {

@@ -21,11 +21,11 @@ struct Dots<'a, T> {
 }
 
 impl<T: Widen> Dots<'_, T> {
-    /// The `A` by `B` results from `(a, b)`. Each is summed in the same order, whatever block it is in.
+    /// The results of the rows `a` with the `B` rows from `b`. Each is summed in the same order, whatever block it is in.
     #[inline(always)]
-    fn block<S: Simd, const A: usize, const B: usize>(&mut self, simd: S, a: usize, b: usize) {
+    fn block<S: Simd, const A: usize, const B: usize>(&mut self, simd: S, a: [usize; A], b: usize) {
         let width = self.width;
-        let left: [&[T]; A] = array::from_fn(|i| &self.left[(a + i) * width..][..width]);
+        let left: [&[T]; A] = array::from_fn(|i| &self.left[a[i] * width..][..width]);
         let right: [&[f32]; B] = array::from_fn(|j| &self.right[(b + j) * width..][..width]);
         let mut sums = [[simd.splat_f32s(0.0); B]; A];
         let mut start = 0;
@@ -41,13 +41,13 @@ impl<T: Widen> Dots<'_, T> {
         let pitch = self.right.len() / width;
         for (i, sums) in sums.into_iter().enumerate() {
             for (j, sum) in sums.into_iter().enumerate() {
-                self.out[(a + i) * pitch + b + j] = simd.reduce_sum_f32s(sum);
+                self.out[a[i] * pitch + b + j] = simd.reduce_sum_f32s(sum);
             }
         }
         for column in start..width {
             for (i, left) in left.iter().enumerate() {
                 for (j, right) in right.iter().enumerate() {
-                    self.out[(a + i) * pitch + b + j] += left[column].widen() * right[column];
+                    self.out[a[i] * pitch + b + j] += left[column].widen() * right[column];
                 }
             }
         }
@@ -55,7 +55,7 @@ impl<T: Widen> Dots<'_, T> {
 
     /// Twelve sums and their operands fit the sixteen registers of AVX2.
     #[inline(always)]
-    fn band<S: Simd, const A: usize>(&mut self, simd: S, a: usize) {
+    fn band<S: Simd, const A: usize>(&mut self, simd: S, a: [usize; A]) {
         let count = self.right.len() / self.width;
         let whole = count - count % 3;
         for b in (0..whole).step_by(3) {
@@ -73,12 +73,14 @@ impl<T: Widen> WithSimd for Dots<'_, T> {
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
         let count = self.left.len() / self.width;
-        let whole = count - count % 4;
-        for a in (0..whole).step_by(4) {
-            self.band::<S, 4>(simd, a);
+        // A band takes one row from each quarter. Its reads are then four long streams, which the processor
+        // prefetches far better than neighbouring rows that share a page.
+        let quarter = count / 4;
+        for a in 0..quarter {
+            self.band(simd, [a, a + quarter, a + 2 * quarter, a + 3 * quarter]);
         }
-        for a in whole..count {
-            self.band::<S, 1>(simd, a);
+        for a in 4 * quarter..count {
+            self.band(simd, [a]);
         }
     }
 }

@@ -86,8 +86,10 @@ impl Arguments {
         self.time_run(&mut engine, 0)?;
         let runs = (1..=self.runs.get()).map(|run| self.time_run(&mut engine, run as u64));
         let (prefills, decodes) = runs.collect::<Result<(Vec<f64>, Vec<f64>)>>()?;
-        // The probe takes the model's place in memory.
-        drop(engine);
+        // On the CPU the probe takes the model's place. A GPU is slower for a while after it frees much memory.
+        if device.gpu_info().is_none() {
+            drop(engine);
+        }
         let bandwidth = raddle_lab::bandwidth(&device, decode_bytes.min(4 << 30))?;
 
         let (decode_ms, floor_ms) = (median(decodes), decode_bytes as f64 / bandwidth * 1e3);
