@@ -78,3 +78,13 @@ struct SoftmaxSum {
         return {top, __fmul_rn(sum, __expf(peak - base)) + __fmul_rn(other.sum, __expf(other.peak - base))};
     }
 };
+
+// A value and its place. The sum of two is the greater, or of equal ones the earlier. NaN never wins.
+struct Ranked {
+    float value;
+    int index;
+
+    DEVICE static Ranked none() { return {-infinity(), 0x7fffffff}; }
+    DEVICE bool beats(Ranked other) const { return value > other.value || (value == other.value && index < other.index); }
+    DEVICE Ranked operator+(Ranked other) const { return other.beats(*this) ? other : *this; }
+};

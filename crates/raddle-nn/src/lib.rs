@@ -16,7 +16,9 @@ mod linear;
 mod rms_norm;
 mod sample;
 mod simd;
+mod take;
 mod token_logprobs;
+mod top_logprobs;
 
 pub use attention::Attention;
 pub use gather::Gather;
@@ -24,7 +26,9 @@ pub use linear::Linear;
 use raddle_core::{DType, Input, Registered, Result, invalid};
 pub use rms_norm::RmsNorm;
 pub use sample::{Sample, SampleSettings};
+pub use take::Take;
 pub use token_logprobs::TokenLogprobs;
+pub use top_logprobs::TopLogprobs;
 
 /// Every operator. Checks, benchmarks and the compile test iterate over this.
 pub const OPERATORS: &[Registered] = &[
@@ -33,7 +37,9 @@ pub const OPERATORS: &[Registered] = &[
     Registered::of::<Linear>(),
     Registered::of::<RmsNorm>(),
     Registered::of::<Sample>(),
+    Registered::of::<Take>(),
     Registered::of::<TokenLogprobs>(),
+    Registered::of::<TopLogprobs>(),
 ];
 
 /// The types that tensor cores multiply.

@@ -11,14 +11,16 @@ constexpr int HEAD_VECTORS = HEAD_SIZE / 8;
 
 struct Attention {
     const T *queries, *key_pages, *value_pages;
-    const i32 *page_table, *lengths, *query_offsets;
+    const i32 *page_table, *table_starts, *lengths, *query_offsets;
     T* out;
     Fault fault;
-    int rows, sequences, heads, kv_heads, pages, table_width, window;
+    int rows, decoding, chunks, heads, kv_heads, pages, entries, longest, window;
     // The scale times log2(e): scores are kept in base 2.
     float scale;
 
-    DEVICE int length(int sequence) const { return fault.bounded(lengths[sequence], table_width * PAGE_SIZE + 1); }
+    DEVICE int length(int sequence) const { return fault.bounded(lengths[sequence], longest + 1); }
+    // The rows, from the first on, of the sequences that decode.
+    DEVICE int decoding_rows() const { return query_offsets ? fault.bounded(query_offsets[0], min(decoding, rows) + 1) : rows; }
 };
 
 // The keys and values of one KV head of one sequence, of which the tokens from `begin` to `end` are needed.
@@ -30,7 +32,8 @@ struct Context {
 
     DEVICE i64 slice_offset(int token) const {
         if (!needs_slice(token)) return 0;
-        int page = a.fault.bounded(a.page_table[i64(sequence) * a.table_width + token / PAGE_SIZE], a.pages);
+        int entry = a.fault.bounded(a.table_starts[sequence], a.entries) + token / PAGE_SIZE;
+        int page = a.fault.bounded(a.page_table[a.fault.bounded(entry, a.entries)], a.pages);
         return ((i64(page) * a.kv_heads + kv_head) * PAGE_SIZE + token % PAGE_SIZE) * HEAD_SIZE;
     }
 

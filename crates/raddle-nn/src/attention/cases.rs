@@ -16,6 +16,8 @@ struct Draft {
     lengths: Vec<usize>,
     /// The queries of each sequence, and the rows of padding after them.
     queries: Option<(Vec<usize>, usize)>,
+    /// With `queries`, the sequences that are not chunks. Each has one query, or none if it does not count.
+    decoding: usize,
 }
 
 impl Draft {
@@ -31,6 +33,7 @@ impl Draft {
             window: None,
             lengths,
             queries: None,
+            decoding: 0,
         }
     }
 
@@ -89,21 +92,30 @@ impl Draft {
             ),
             ("key_pages", pages(1)),
             ("value_pages", pages(2)),
-            ("page_table", Constant::listed(Spec::new(I32, [sequences, width]), table.iter().copied())),
+            ("page_table", Constant::listed(Spec::new(I32, [table.len()]), table.iter().copied())),
+            (
+                "table_starts",
+                Constant::listed(Spec::new(I32, [sequences]), (0..sequences).map(|s| (s * width) as i32)),
+            ),
             (
                 "lengths",
                 Constant::listed(Spec::new(I32, [sequences]), self.lengths.iter().map(|&n| n as i32)),
             ),
         ];
         if let Some((counts, _)) = &self.queries {
-            let offsets = (0..=sequences).map(|index| counts[..index].iter().sum::<usize>() as i32);
-            inputs.push(("query_offsets", Constant::listed(Spec::new(I32, [sequences + 1]), offsets)));
+            let offsets =
+                (self.decoding..=sequences).map(|index| counts[..index].iter().sum::<usize>() as i32);
+            inputs.push((
+                "query_offsets",
+                Constant::listed(Spec::new(I32, [sequences - self.decoding + 1]), offsets),
+            ));
         }
         inputs
     }
 
     fn op(&self) -> Attention {
-        Attention { scale: (self.head_size as f32).sqrt().recip(), window: self.window }
+        let longest = self.lengths.iter().copied().max().unwrap_or(1);
+        Attention { scale: (self.head_size as f32).sqrt().recip(), window: self.window, longest }
     }
 
     /// Tensor cores take the softmax's shares in the queries' type, and the result is rounded to it again.
@@ -141,12 +153,20 @@ pub(super) fn all() -> Result<Vec<Case>> {
     }
     cases.push(Draft::new(BF16, [40, 2, 64], &[9001]).case("decode, long", Purpose::Edge)?);
 
+    let uneven: Vec<usize> = (0..70).map(|index| if index == 3 { 2500 } else { 1 + index % 20 }).collect();
+    let batch = Draft { page_size: 1024, window: Some(2100), ..Draft::new(BF16, [2, 1, 16], &uneven) };
+    cases.push(batch.case("decode, one long among many", Purpose::Edge)?);
+    let mixed = Draft { decoding: 4, ..Draft::new(BF16, [4, 2, 64], &[200, 5, 9, 0, 90, 0, 7]) };
+    cases.push(mixed.prefill(&[1, 1, 0, 0, 70, 0, 1], 9).case("decode and prefill", Purpose::Edge)?);
+
     let decode = Draft::new(BF16, [2, 1, 64], &[70, 9]);
     let prefill = decode.clone().prefill(&[5, 9], 0);
     for draft in [&decode, &prefill] {
         cases.push(draft.refusal("page_table", &[0, 4, 1, 2])?);
         cases.push(draft.refusal("page_table", &[0, 1, -1, 2])?);
-        cases.push(draft.refusal("lengths", &[129, 9])?);
+        cases.push(draft.refusal("table_starts", &[3, 2])?);
+        cases.push(draft.refusal("table_starts", &[0, -1])?);
+        cases.push(draft.refusal("lengths", &[71, 9])?);
         cases.push(draft.refusal("lengths", &[70, -1])?);
     }
     cases.push(prefill.refusal("lengths", &[70, 8])?);
@@ -155,6 +175,10 @@ pub(super) fn all() -> Result<Vec<Case>> {
     }
 
     for (model, heads) in [("1B", [32, 8, 64]), ("7B", [28, 4, 128])] {
+        cases.push(
+            Draft::new(BF16, heads, &[256; 128])
+                .case(format!("{model} decode of 128 at 256"), Purpose::Benchmark)?,
+        );
         for length in [2048, 16_384] {
             let draft = Draft::new(BF16, heads, &[length]);
             cases.push(draft.case(format!("{model} decode at {length}"), Purpose::Benchmark)?);

@@ -12,7 +12,8 @@ use crate::simd::{self, SoftmaxSum};
 
 /// The rows that share one widening of the keys and values.
 const BLOCK_ROWS: usize = 24;
-/// The tokens whose keys stay in the nearest caches.
+/// The tokens whose keys stay in the nearest caches. Segments start at multiples of this and are summed whole,
+/// so a query's result does not depend on the other queries of its call, to the last bit.
 const SEGMENT_TOKENS: usize = 128;
 
 /// The queries of some rows that share a KV head.
@@ -60,10 +61,15 @@ impl Block<'_> {
 
         let to_shares = |(query, scores): (usize, &mut [f32])| {
             let visible = self.sequence.visible(p, self.rows.start + query / p.group());
-            let place = |token: usize| token.clamp(tokens.start, tokens.end) - tokens.start;
-            scores[..place(visible.start)].fill(f32::NEG_INFINITY);
-            scores[place(visible.end)..].fill(f32::NEG_INFINITY);
-            SoftmaxSum::exponentiate(scores)
+            let (base, mut whole) =
+                (tokens.start / SEGMENT_TOKENS * SEGMENT_TOKENS, [f32::NEG_INFINITY; SEGMENT_TOKENS]);
+            let [begin, end] =
+                [visible.start, visible.end].map(|token| token.clamp(tokens.start, tokens.end));
+            whole[begin - base..end - base]
+                .copy_from_slice(&scores[begin - tokens.start..end - tokens.start]);
+            let total = SoftmaxSum::exponentiate(&mut whole);
+            scores.copy_from_slice(&whole[tokens.start - base..tokens.end - base]);
+            total
         };
         let totals = scores.chunks_mut(tokens.len()).enumerate().map(to_shares).collect();
 
@@ -81,9 +87,11 @@ impl Block<'_> {
 
         let begin = self.sequence.visible(p, self.rows.start).start;
         let end = self.sequence.visible(p, self.rows.end - 1).end;
-        let segments = (begin..end).into_par_iter().step_by(SEGMENT_TOKENS);
+        let segments = (begin - begin % SEGMENT_TOKENS..end).into_par_iter().step_by(SEGMENT_TOKENS);
         let partials: Vec<Partial> = segments
-            .map(|first| self.attend_segment(&queries, pages, first..end.min(first + SEGMENT_TOKENS)))
+            .map(|first| {
+                self.attend_segment(&queries, pages, first.max(begin)..end.min(first + SEGMENT_TOKENS))
+            })
             .collect();
 
         let mut out = vec![0.0; queries.len()];

@@ -33,6 +33,21 @@ struct Piece {
         *reinterpret_cast<float4*>(partial.mixed + column) = mixed;
         if (column == 0) partial.peak = peak, partial.sum = sum;
     }
+
+    DEVICE void store_result(T* out) const {
+        float factor = normalizer(sum);
+        *reinterpret_cast<uint2*>(out) = {pack<T>(mixed.x * factor, mixed.y * factor), pack<T>(mixed.z * factor, mixed.w * factor)};
+    }
+};
+
+// How contexts are divided. All get `least` splits, which together fill the card. A long one gets up to `most`,
+// so that it does not hold up a batch of short ones.
+struct Splits {
+    // [sequences, heads, most]
+    Partial* partials;
+    int least, most;
+
+    DEVICE int of(int tokens) const { return min(max(ceil_div(tokens, 1024), least), most); }
 };
 
 struct Shared {
@@ -46,14 +61,15 @@ struct Shared {
     } of_warps[WARPS];
 };
 
-// One split of up to BLOCK_HEADS heads. `partials` is [sequences, heads, splits].
-DEVICE void attend_split(const Attention& a, Shared& shared, Partial* partials, int sequence, int head_tile, int split, int splits) {
+// One split of up to BLOCK_HEADS heads.
+DEVICE void attend_split(const Attention& a, Splits plan, Shared& shared, int sequence, int head_tile, int split) {
     int group = a.heads / a.kv_heads, group_tiles = ceil_div(group, BLOCK_HEADS);
     int kv_head = head_tile / group_tiles, in_group = head_tile % group_tiles * BLOCK_HEADS;
     int heads = min(BLOCK_HEADS, group - in_group);
     i64 first_head = i64(sequence) * a.heads + kv_head * group + in_group;
 
-    int length = a.length(sequence), stride = splits * WARPS * SLICE;
+    int length = a.length(sequence), splits = plan.of(min(length, a.window)), stride = splits * WARPS * SLICE;
+    if (split >= splits) return;
     Context context = {a, sequence, kv_head, max(0, length - a.window), length};
     int token = (context.begin / SLICE + warp_index() * splits + split) * SLICE;
     i64 offset = context.slice_offset(token), next_offset = context.slice_offset(token + stride);
@@ -99,7 +115,8 @@ DEVICE void attend_split(const Attention& a, Shared& shared, Partial* partials, 
         Piece piece;
 #pragma unroll
         for (auto& of_warp : shared.of_warps) piece.add(Piece::of(of_warp.partials[head], column));
-        piece.store(partials[(first_head + head) * splits + split], column);
+        if (splits == 1) piece.store_result(a.out + first_head * HEAD_SIZE + first);
+        else piece.store(plan.partials[(first_head + head) * plan.most + split], column);
     }
 }
 
@@ -124,18 +141,26 @@ DEVICE void merge_splits(const Partial* partials, int splits, T* out) {
     if (team > 0) return;
 #pragma unroll
     for (int other = 1; other < TEAMS; ++other) piece.add(Piece::of(of_teams[other], column));
-    float factor = normalizer(piece.sum);
-    float4 mixed = piece.mixed;
-    *reinterpret_cast<uint2*>(out + column) = {pack<T>(mixed.x * factor, mixed.y * factor), pack<T>(mixed.z * factor, mixed.w * factor)};
+    piece.store_result(out + column);
 }
 
-KERNEL attention_decode(const __grid_constant__ Attention a, Partial* partials) {
-    release_next_kernel();
-    attend_split(a, dynamic_shared<Shared>(), partials, blockIdx.x, blockIdx.y, blockIdx.z, gridDim.z);
+// Blocks with nothing to do leave without waiting, but for the first: a kernel must not end before the one
+// before it, as the next one waits for it alone.
+DEVICE void keep_kernel_order() {
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
 }
 
-KERNEL attention_merge(const Partial* partials, T* out, int splits) {
+KERNEL attention_decode(const __grid_constant__ Attention a, Splits plan) {
     release_next_kernel();
+    if (blockIdx.x < a.decoding_rows()) attend_split(a, plan, dynamic_shared<Shared>(), blockIdx.x, blockIdx.y, blockIdx.z);
+    keep_kernel_order();
+}
+
+KERNEL attention_merge(const __grid_constant__ Attention a, Splits plan) {
+    release_next_kernel();
+    int sequence = blockIdx.x / a.heads;
+    int splits = sequence < a.decoding_rows() ? plan.of(min(a.length(sequence), a.window)) : 1;
+    if (splits == 1) return keep_kernel_order();
     wait_for_previous_kernel();
-    merge_splits(partials + i64(blockIdx.x) * splits, splits, out + i64(blockIdx.x) * HEAD_SIZE);
+    merge_splits(plan.partials + i64(blockIdx.x) * plan.most, splits, a.out + i64(blockIdx.x) * HEAD_SIZE);
 }

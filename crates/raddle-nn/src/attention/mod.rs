@@ -14,25 +14,32 @@ use raddle_core::{
 
 /// Causal grouped-query attention for a batch of sequences whose keys and values lie in pages.
 ///
-/// Sequence `s` has `lengths[s]` tokens, on the pages `page_table[s]`. Its queries are rows
-/// `query_offsets[s]..query_offsets[s + 1]` and belong to its last tokens; the offsets start at 0 and never
-/// fall. Without `query_offsets`, row `s` is the query of the last token of sequence `s`. Rows that belong to
-/// no sequence, or to an empty one, are padding and give zeros.
+/// Sequence `s` has `lengths[s]` tokens, on the pages that `page_table` lists from `table_starts[s]` on. Its
+/// queries belong to its last tokens, and are of two kinds:
 ///
-/// What the pages hold beyond a sequence's length, and table entries that no query needs, have no effect.
+/// - The last `n` sequences, if `query_offsets` has `n + 1` entries, are *chunks*. Chunk `c` has the rows
+///   `query_offsets[c]..query_offsets[c + 1]`. The offsets never fall.
+/// - The sequences before them are *decoding*: sequence `s` has the one row `s`. Only those below
+///   `query_offsets[0]` count, so one call serves any mixture.
+///
+/// Rows that belong to no sequence, or to an empty one, are padding and give zeros. What the pages hold beyond a
+/// sequence's length, and table entries that no query needs, have no effect.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     /// The factor on the scores, usually `1 / sqrt(head_size)`.
     pub scale: f32,
     /// How many tokens a query sees, its own included. `None` is all of them.
     pub window: Option<usize>,
+    /// The most tokens that a sequence may have.
+    pub longest: usize,
 }
 
 /// A validated call of [`Attention`].
 pub struct Problem {
     scale: f32,
-    /// At most [`Problem::capacity`].
+    /// At most `longest`.
     window: usize,
+    longest: usize,
     dtype: DType,
     cache: DType,
     rows: usize,
@@ -42,15 +49,14 @@ pub struct Problem {
     head_size: usize,
     pages: usize,
     page_size: usize,
-    table_width: usize,
-    /// Whether each sequence has one query, as the call has no `query_offsets`.
-    decoding: bool,
+    entries: usize,
+    /// The sequences that are not chunks.
+    decoding: usize,
 }
 
 impl Problem {
-    /// The longest sequence that the page table can describe.
-    fn capacity(&self) -> usize {
-        self.table_width * self.page_size
+    fn chunks(&self) -> usize {
+        self.sequences - self.decoding
     }
 
     /// The query heads that share a KV head.
@@ -72,7 +78,8 @@ impl Op for Attention {
             Operand::new(In, "queries", &["rows", "width"], DType::FLOATS),
             Operand::new(In, "key_pages", PAGES, DType::FLOATS),
             Operand::new(In, "value_pages", PAGES, DType::FLOATS),
-            Operand::new(In, "page_table", &["sequences", "table_width"], &[DType::I32]),
+            Operand::new(In, "page_table", &["entries"], &[DType::I32]),
+            Operand::new(In, "table_starts", &["sequences"], &[DType::I32]),
             Operand::new(In, "lengths", &["sequences"], &[DType::I32]),
             Operand::new(In, "query_offsets", &["boundaries"], &[DType::I32]).optional(),
             Operand::new(Out, "out", &["rows", "width"], DType::FLOATS),
@@ -83,11 +90,10 @@ impl Op for Attention {
     fn problem(&self, inputs: &Operands) -> Result<Problem> {
         let (rows, sequences, width) = (inputs.dim("rows")?, inputs.dim("sequences")?, inputs.dim("width")?);
         let (kv_heads, head_size) = (inputs.dim("kv_heads")?, inputs.dim("head_size")?);
-        let (page_size, table_width) = (inputs.dim("page_size")?, inputs.dim("table_width")?);
-        let (capacity, limit) = (page_size * table_width, Signature::MAX_DIMENSION);
+        let (longest, limit) = (self.longest, Signature::MAX_DIMENSION);
         require!(
-            capacity <= limit,
-            "`page_table` describes {capacity} tokens a sequence, and the limit is {limit}"
+            (1..=limit).contains(&longest),
+            "the longest sequence is {longest}, but must be 1 to {limit}"
         );
         require!(
             width.is_multiple_of(kv_heads * head_size),
@@ -99,16 +105,17 @@ impl Op for Attention {
             self.scale
         );
         require!(self.window != Some(0), "a window must hold at least one token");
-        let decoding = !inputs.has("query_offsets");
-        if decoding {
-            require!(rows == sequences, "{rows} queries for {sequences} sequences need `query_offsets`");
-        } else {
-            let (given, needed) = (inputs.dim("boundaries")?, sequences + 1);
-            require!(given == needed, "{sequences} sequences need {needed} `query_offsets`, not {given}");
-        }
+        let chunks = if inputs.has("query_offsets") { inputs.dim("boundaries")? - 1 } else { 0 };
+        require!(chunks <= sequences, "`query_offsets` describes {chunks} of only {sequences} sequences");
+        require!(chunks > 0 || !inputs.has("query_offsets"), "`query_offsets` needs at least two entries");
+        require!(
+            chunks > 0 || rows == sequences,
+            "{rows} queries for {sequences} sequences need `query_offsets`"
+        );
         Ok(Problem {
             scale: self.scale,
-            window: self.window.map_or(capacity, |window| window.min(capacity)),
+            window: self.window.map_or(longest, |window| window.min(longest)),
+            longest,
             dtype: inputs.dtype("queries")?,
             cache: inputs.shared_dtype("key_pages", &["value_pages"])?,
             rows,
@@ -117,9 +124,9 @@ impl Op for Attention {
             kv_heads,
             head_size,
             pages: inputs.dim("pages")?,
-            page_size,
-            table_width,
-            decoding,
+            page_size: inputs.dim("page_size")?,
+            entries: inputs.dim("entries")?,
+            decoding: sequences - chunks,
         })
     }
 
@@ -127,11 +134,11 @@ impl Op for Attention {
         vec![Spec::new(p.dtype, [p.rows, p.heads * p.head_size])]
     }
 
-    /// Lengths are data, so this takes every sequence to fill its table and to have an equal share of the rows.
+    /// Lengths are data, so this takes every sequence to be the longest, with an equal share of the rows.
     fn cost(p: &Problem) -> Cost {
-        let queries = p.rows.div_ceil(p.sequences).min(p.capacity());
-        let scores: usize = (0..queries).map(|back| (p.capacity() - back).min(p.window)).sum();
-        let tokens_read = (p.window + queries - 1).min(p.capacity());
+        let queries = p.rows.div_ceil(p.sequences).min(p.longest);
+        let scores: usize = (0..queries).map(|back| (p.longest - back).min(p.window)).sum();
+        let tokens_read = (p.window + queries - 1).min(p.longest);
         let cache_bytes = (2 * tokens_read * p.kv_heads * p.head_size * p.cache.size()) as f64;
         let (sequences, width) = (p.sequences as f64, (p.heads * p.head_size) as f64);
         Cost {

@@ -1,4 +1,4 @@
-//! The GPU launches of attention: `decode.cu` for one query a sequence, and `prefill.cu` otherwise.
+//! The GPU launches of attention: `decode.cu` for the decoding sequences, and `prefill.cu` for the chunks.
 
 use std::f32::consts::LOG2_E;
 
@@ -16,72 +16,83 @@ pub(super) fn configs(p: &Problem, gpu: &GpuInfo) -> Vec<Config> {
     if !HALVES.contains(&p.dtype) || p.cache != p.dtype || !whole_fragments || p.head_size > 256 {
         return Vec::new();
     }
-    let configs: Vec<Config> = if p.decoding {
-        [8, 4, 2].map(|warps| Config::new("decode", &[("warps", warps)])).into()
-    } else {
-        // Larger heads leave fewer registers for scores.
-        let tokens = if p.head_size > 128 { 32 } else { 64 };
-        [4, 8].map(|warps| Config::new("prefill", &[("warps", warps), ("tokens", tokens)])).into()
-    };
-    configs
-        .into_iter()
-        .filter(|config| shared_bytes(p, config).is_ok_and(|bytes| bytes <= gpu.shared_bytes))
-        .collect()
+    // With several blocks for each SM, small ones overlap one's start with another's end.
+    let decode_warps = if p.decoding * head_tiles(p) > gpu.sm_count { [4, 2, 8] } else { [8, 4, 2] };
+    let decode = decode_warps.into_iter().filter(|&warps| decode_bytes(p, warps) <= gpu.shared_bytes);
+    let prefill = [4, 8].into_iter().filter(|&warps| prefill_bytes(p, warps) <= gpu.shared_bytes);
+    match (p.decoding, p.chunks()) {
+        (_, 0) => decode.map(|warps| Config::new("decode", &[("decode_warps", warps)])).collect(),
+        (0, _) => prefill.map(|warps| Config::new("prefill", &[("prefill_warps", warps)])).collect(),
+        _ => decode
+            .zip(prefill)
+            .map(|(a, b)| Config::new("mixed", &[("decode_warps", a), ("prefill_warps", b)]))
+            .collect(),
+    }
 }
 
-fn shared_bytes(p: &Problem, config: &Config) -> Result<usize> {
-    let warps = config.get("warps")?;
-    let rows = if p.decoding {
-        FRAGMENT + warps * 4 * FRAGMENT
-    } else {
-        warps * FRAGMENT + 4 * config.get("tokens")?
-    };
-    let pitch = if p.head_size.is_multiple_of(64) { p.head_size } else { p.head_size + 8 };
-    Ok(rows * pitch * p.dtype.size())
+/// The decoding blocks that one split of a sequence takes.
+fn head_tiles(p: &Problem) -> usize {
+    p.kv_heads * p.group().div_ceil(FRAGMENT)
+}
+
+/// Larger heads leave fewer registers for scores.
+fn prefill_tokens(p: &Problem) -> usize {
+    if p.head_size > 128 { 32 } else { 64 }
+}
+
+fn tile_bytes(p: &Problem, rows: usize) -> usize {
+    rows * p.dtype.size() * if p.head_size.is_multiple_of(64) { p.head_size } else { p.head_size + 8 }
+}
+
+fn decode_bytes(p: &Problem, warps: usize) -> usize {
+    tile_bytes(p, FRAGMENT + warps * 4 * FRAGMENT)
+}
+
+fn prefill_bytes(p: &Problem, warps: usize) -> usize {
+    tile_bytes(p, warps * FRAGMENT + 4 * prefill_tokens(p))
 }
 
 pub(super) fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
-    let (warps, shared) = (config.get("warps")?, shared_bytes(p, config)?);
-    let launch = |source, entry, grid| {
+    let launch = |source, entry, grid, warps: usize| {
         Launch::new(source, entry, grid, 32 * warps)
             .headers(HEADERS)
             .define("ELEMENT", p.dtype)
             .define("HEAD_SIZE", p.head_size)
             .define("PAGE_SIZE", p.page_size)
             .dependent()
+            .args([arguments(p)])
     };
-    if !p.decoding {
-        // Each sequence, and the padding, may end in a tile that is not full.
-        let tiles = p.rows.div_ceil(warps * FRAGMENT) + p.sequences;
-        let launch = launch(source!("prefill.cu"), "attention_prefill", [tiles * p.heads, 1, 1]);
-        return Ok(launch.define("TOKENS", config.get("tokens")?).shared(shared).args([arguments(p)]).into());
-    }
-
-    let head_tiles = p.kv_heads * p.group().div_ceil(FRAGMENT);
-    let to_fill_the_card = gpu.sm_count / (p.sequences * head_tiles);
-    let splits = to_fill_the_card.clamp(1, p.window.div_ceil(warps * FRAGMENT));
     let mut plan = Plan::default();
-    let partials = plan.reserve(p.rows * p.heads * splits * (p.head_size + 4) * size_of::<f32>());
-    let decode = |entry, grid| launch(source!("decode.cu"), entry, grid);
-    plan.launches = vec![
-        decode("attention_decode", [p.sequences, head_tiles, splits])
-            .shared(shared)
-            .args([arguments(p), partials.clone()]),
-        decode("attention_merge", [p.rows * p.heads, 1, 1]).args([
-            partials,
-            Arg::Operand("out"),
-            Arg::Int(splits),
-        ]),
-    ];
+    if p.decoding > 0 {
+        let (warps, tiles) = (config.get("decode_warps")?, head_tiles(p));
+        let alone = (gpu.sm_count / tiles).clamp(1, p.window.div_ceil(warps * FRAGMENT));
+        let least = alone.max(p.decoding) / p.decoding;
+        let most = alone.min(4 * least);
+        let partials = plan.reserve(p.decoding * p.heads * most * (p.head_size + 4) * size_of::<f32>());
+        let splits = [Arg::Struct(vec![partials, Arg::Int(least), Arg::Int(most)])];
+        let decode = |entry, grid| launch(source!("decode.cu"), entry, grid, warps).args(splits.clone());
+        plan.launches
+            .push(decode("attention_decode", [p.decoding, tiles, most]).shared(decode_bytes(p, warps)));
+        plan.launches.push(decode("attention_merge", [p.decoding * p.heads, 1, 1]));
+    }
+    if p.chunks() > 0 {
+        let warps = config.get("prefill_warps")?;
+        // Each chunk, and the padding, may end in a tile that is not full.
+        let tiles = p.rows.div_ceil(warps * FRAGMENT) + p.chunks();
+        let launch = launch(source!("prefill.cu"), "attention_prefill", [tiles * p.heads, 1, 1], warps);
+        plan.launches.push(launch.define("TOKENS", prefill_tokens(p)).shared(prefill_bytes(p, warps)));
+    }
     Ok(plan)
 }
 
 /// The `Attention` of `attention.cuh`.
 fn arguments(p: &Problem) -> Arg {
     let mut fields: Vec<Arg> = ["queries", "key_pages", "value_pages"].map(Arg::Operand).into();
-    fields.extend(["page_table", "lengths"].map(Arg::Early));
-    fields.extend([Arg::Operand("query_offsets"), Arg::Operand("out"), Arg::Fault]);
-    fields.extend([p.rows, p.sequences, p.heads, p.kv_heads, p.pages, p.table_width, p.window].map(Arg::Int));
+    fields.extend(["page_table", "table_starts", "lengths", "query_offsets"].map(Arg::Early));
+    fields.extend([Arg::Operand("out"), Arg::Fault]);
+    let sizes =
+        [p.rows, p.decoding, p.chunks(), p.heads, p.kv_heads, p.pages, p.entries, p.longest, p.window];
+    fields.extend(sizes.map(Arg::Int));
     fields.push(Arg::Float(p.scale * LOG2_E));
     Arg::Struct(fields)
 }

@@ -14,10 +14,9 @@ struct QueryTile {
     int sequence, first_row, count, first_position;
 
     DEVICE static QueryTile find(const Attention& a, int tile) {
-        if (a.query_offsets[0] != 0) a.fault.raise();
-        for (int sequence = 0, start = 0; sequence <= a.sequences; ++sequence) {
-            bool is_padding = sequence == a.sequences;
-            int end = is_padding ? a.rows : a.query_offsets[sequence + 1];
+        for (int chunk = 0, start = a.decoding_rows(); chunk <= a.chunks; ++chunk) {
+            bool is_padding = chunk == a.chunks;
+            int sequence = a.decoding + chunk, end = is_padding ? a.rows : a.query_offsets[chunk + 1];
             int length = is_padding ? end - start : a.length(sequence);
             if (end < start || end > a.rows || end - start > length) {
                 a.fault.raise();
@@ -38,7 +37,7 @@ KERNEL attention_prefill(const __grid_constant__ Attention a) {
     int head = blockIdx.x % a.heads;
     QueryTile tile = QueryTile::find(a, (gridDim.x - 1 - blockIdx.x) / a.heads);
     if (tile.count == 0) return;
-    int end = tile.sequence == a.sequences ? 0 : tile.first_position + tile.count;
+    int end = tile.sequence == a.decoding + a.chunks ? 0 : tile.first_position + tile.count;
     Context context = {a, tile.sequence, head / (a.heads / a.kv_heads), max(0, tile.first_position + 1 - a.window), end};
     auto head_of_row = [&](int row) { return (i64(tile.first_row + row) * a.heads + head) * HEAD_SIZE; };
 

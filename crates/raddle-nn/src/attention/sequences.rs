@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use raddle_core::{HostArgs, Result, require};
+use raddle_core::{HostArgs, Result, invalid, require};
 
 use super::Problem;
 use crate::bounded;
@@ -32,30 +32,38 @@ impl Sequence<'_> {
 
 pub(super) fn read<'a>(p: &Problem, io: &HostArgs<'a>) -> Result<Vec<Sequence<'a>>> {
     let offsets = io.optional("query_offsets").map(|offsets| offsets.slice::<i32>()).transpose()?;
-    let tables = io.input("page_table")?.slice::<i32>()?.chunks(p.table_width);
+    let table = io.input("page_table")?.slice::<i32>()?;
+    let (starts, lengths) = (io.input("table_starts")?.slice::<i32>()?, io.input("lengths")?.slice::<i32>()?);
+    let offsets =
+        offsets.unwrap_or_default().iter().map(|&offset| bounded("query_offsets", offset, p.rows + 1));
+    let offsets = offsets.collect::<Result<Vec<_>>>()?;
+    let decoding = offsets.first().copied().unwrap_or(p.rows);
+    require!(
+        decoding <= p.decoding,
+        "`query_offsets` starts at {decoding}, but {} sequences decode",
+        p.decoding
+    );
+    require!(offsets.is_sorted(), "`query_offsets` must never fall");
+
+    let chunks = offsets.windows(2).zip(p.decoding..).map(|(pair, index)| (index, pair[0]..pair[1]));
     let mut sequences = Vec::with_capacity(p.sequences);
-    for (index, (&length, table)) in io.input("lengths")?.slice::<i32>()?.iter().zip(tables).enumerate() {
-        let length = bounded("lengths", length, p.capacity() + 1)?;
-        let rows = match offsets {
-            None => index..index + length.min(1),
-            Some(offsets) => {
-                let boundary = |index| bounded("query_offsets", offsets[index], p.rows + 1);
-                let (start, end) = (boundary(index)?, boundary(index + 1)?);
-                require!(offsets[0] == 0 && start <= end, "`query_offsets` must start at 0 and never fall");
-                start..end
-            }
-        };
+    for (index, rows) in (0..decoding).map(|index| (index, index..index + 1)).chain(chunks) {
+        let length = bounded("lengths", lengths[index], p.longest + 1)?;
+        if rows.is_empty() || (length == 0 && index < decoding) {
+            continue;
+        }
         require!(
             rows.len() <= length,
             "sequence {index} has {} queries, but only {length} tokens",
             rows.len()
         );
-        if rows.is_empty() {
-            continue;
-        }
+        let table = &table[bounded("table_starts", starts[index], p.entries)?..];
         let sequence = Sequence { rows, length, table };
         let first = sequence.visible(p, sequence.rows.start).start;
-        for &page in &table[first / p.page_size..length.div_ceil(p.page_size)] {
+        let needed = table.get(first / p.page_size..length.div_ceil(p.page_size));
+        for &page in
+            needed.ok_or_else(|| invalid!("the pages of sequence {index} pass the end of `page_table`"))?
+        {
             bounded("page_table", page, p.pages)?;
         }
         sequences.push(sequence);

@@ -117,13 +117,21 @@ pub(super) fn all() -> Result<Vec<Case>> {
             cases.push(draft.case(format!("slot {slot}, rows {rows}"), Purpose::Refusal)?);
         }
     }
+    for rows in [19, 64, 70] {
+        for k in [136, 520] {
+            let draft = Draft::new([BF16, BF16, F32], [rows, k, 203]).residual();
+            cases.push(draft.case(format!("k {k}, rows {rows}"), Purpose::Edge)?);
+        }
+    }
+    let split = Draft::new([F32, BF16, BF16], [7, 776, 256]).normalized().heads(2, 128, BF16).head_norms(128);
+    cases.push(split.case("normalized heads, split along k", Purpose::Edge)?);
     let tall = Draft::new([F32, BF16, F32], [2, 264, 20_011]).normalized();
     cases.push(tall.case("more tiles than blocks", Purpose::Edge)?);
     cases.push(Draft::new([BF16, BF16, F32], [1, 18_952, 40]).residual().case("long rows", Purpose::Edge)?);
     cases.push(Draft::new([BF16, BF16, F32], [1100, 72, 300]).case("several bands of tiles", Purpose::Edge)?);
 
     for (model, sizes) in [("1B", [2048, 8, 64, 8192, 128_256]), ("7B", [3584, 4, 128, 18_944, 152_064])] {
-        for rows in [1, 2048] {
+        for rows in [1, 128, 2048] {
             for (name, draft) in layers(rows, sizes) {
                 cases.push(draft.case(format!("{model} {name}, rows {rows}"), Purpose::Benchmark)?);
             }
@@ -162,6 +170,6 @@ fn layers(rows: usize, [hidden, kv_heads, head_size, ffn, vocab]: [usize; 5]) ->
         ("gate and up", normalized(BF16, ffn).gated()),
         ("down", to_stream(ffn)),
     ];
-    layers.extend((rows == 1).then(|| ("head", normalized(F32, vocab))));
+    layers.extend((rows <= 128).then(|| ("head", normalized(F32, vocab))));
     layers
 }

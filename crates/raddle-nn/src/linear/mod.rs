@@ -4,6 +4,8 @@ mod cases;
 mod cpu;
 mod plan;
 mod reference;
+mod stream;
+mod tiled;
 
 use raddle_core::Access::{In, InOut, Out};
 use raddle_core::check::Case;
@@ -110,7 +112,15 @@ impl Heads {
     }
 }
 
+/// The size of an element that tensor cores multiply.
+const HALF_BYTES: usize = 2;
+
 impl Problem {
+    /// The pairs of weight rows that kernels work in; see `product.cuh`.
+    fn pairs(&self) -> usize {
+        self.weight_rows().div_ceil(2)
+    }
+
     /// The rows of all weight matrices together.
     fn weight_rows(&self) -> usize {
         match self.epilogue {

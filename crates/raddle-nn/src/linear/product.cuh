@@ -22,8 +22,10 @@ struct Product {
     Y* out;
     // With HEAD_NORMS a head must be whole before it is rotated, so the sums wait here, [rows, pairs].
     float2* unfinished;
+    // Where several blocks share the columns of `x`, their sums, [splits, rows, pairs].
+    float2* partial_sums;
     Fault fault;
-    int rows, k, n, pairs, slot_count;
+    int rows, k, n, pairs, slot_count, splits;
     float norm_eps, rope_scale;
 };
 

@@ -1,13 +1,14 @@
-// A product of many rows, whose time is that of the tensor cores.
+// A product of any number of rows.
 //
-// A block makes TILE_M rows of TILE_N / 2 pairs, and each of its warps 64 x 64 sums. Slices of both operands
-// pass through STAGES buffers in shared memory, and a warp loads its next fragments while it multiplies.
+// A block makes TILE_M rows of TILE_N / 2 pairs. Slices of both operands pass through STAGES buffers in shared
+// memory, and a warp loads its next fragments while it multiplies. Where the tiles are too few to fill the card,
+// several blocks share one, each with a stretch of the slices, and `join.cu` finishes their sums.
 #include "product.cuh"
 
-constexpr int SLICE = 64, STEPS = SLICE / 16;
-constexpr int WARP_TILE = 64, SQUARES = WARP_TILE / 16;
-constexpr int TILE_PAIRS = TILE_N / 2;
-static_assert(WARPS * WARP_TILE * WARP_TILE == TILE_M * TILE_N, "the warps must cover the tile");
+constexpr int STEPS = SLICE / 16, TILE_PAIRS = TILE_N / 2;
+constexpr int WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / (WARPS / WARPS_M);
+constexpr int SQUARES_M = WARP_M / 16, SQUARES_N = WARP_N / 16;
+static_assert(WARPS * SQUARES_M * SQUARES_N * 16 * 16 == TILE_M * TILE_N, "the warps must cover the tile");
 
 struct Stage {
     Tile<W, TILE_M, SLICE> x;
@@ -24,19 +25,21 @@ struct Shared {
     const W* weight_rows[TILE_N];
 };
 
-// A thread's share of the copies: one vector in every ROW_STRIDE-th row.
+// A thread's share of the copies: one vector in every ROW_STRIDE-th row. Each slice is fetched in STEPS parts,
+// which spread out delay no product.
 class SliceLoader {
     static constexpr int ROW_VECTORS = SLICE / 8, ROW_STRIDE = THREADS / ROW_VECTORS;
-    static constexpr int X_PARTS = TILE_M / ROW_STRIDE / STEPS, WEIGHT_PARTS = TILE_N / ROW_STRIDE / STEPS;
+    static constexpr int X_VECTORS = TILE_M / ROW_STRIDE, WEIGHT_VECTORS = TILE_N / ROW_STRIDE;
+    static_assert(ROW_STRIDE % 8 == 0 && TILE_M % ROW_STRIDE == 0 && TILE_N % ROW_STRIDE == 0, "rows must deal evenly");
 
-    int k, first_row = threadIdx.x / ROW_VECTORS, offset = threadIdx.x % ROW_VECTORS * 8, x_rows;
+    int k, end, first_row = threadIdx.x / ROW_VECTORS, offset = threadIdx.x % ROW_VECTORS * 8, x_rows;
     const W* x;
     const W* const* weight_rows;
 
   public:
-    // The whole block makes its loaders together.
-    DEVICE SliceLoader(const Product& p, Shared& shared, int row, int pair)
-        : k(p.k), x_rows(p.rows - row - first_row), x(p.x + i64(row + first_row) * k + offset),
+    // The whole block makes its loaders together. Columns from `end` on read as zeros.
+    DEVICE SliceLoader(const Product& p, Shared& shared, int row, int pair, int end)
+        : k(p.k), end(end), x_rows(p.rows - row - first_row), x(p.x + i64(row + first_row) * k + offset),
           weight_rows(shared.weight_rows + first_row) {
         for (int i = threadIdx.x; i < TILE_N; i += THREADS) {
             // Rows past the end repeat one that exists. Their sums are never stored.
@@ -46,53 +49,59 @@ class SliceLoader {
         __syncthreads();
     }
 
-    // Starts one of the STEPS parts of the slice at `column`. Spread out, the copies delay no product.
-    DEVICE void fetch(Stage& stage, int column, int step) const {
-        int valid = k - offset - column;
+    DEVICE void fetch_x(Stage& stage, int column, int step) const {
 #pragma unroll
-        for (int row = step * X_PARTS * ROW_STRIDE; row < (step + 1) * X_PARTS * ROW_STRIDE; row += ROW_STRIDE)
-            stage_vector<ALIGNED>(stage.x.vector(first_row, offset) + row * SLICE, x + column + i64(row) * k,
-                                  row < x_rows ? valid : 0);
+        for (int i = step * X_VECTORS / STEPS; i < (step + 1) * X_VECTORS / STEPS; ++i)
+            stage_vector<ALIGNED>(stage.x.vector(first_row, offset) + i * ROW_STRIDE * SLICE,
+                                  x + column + i64(i * ROW_STRIDE) * k, i * ROW_STRIDE < x_rows ? end - offset - column : 0);
+    }
+
+    DEVICE void fetch_weights(Stage& stage, int column, int step) const {
 #pragma unroll
-        for (int i = step * WEIGHT_PARTS; i < (step + 1) * WEIGHT_PARTS; ++i)
+        for (int i = step * WEIGHT_VECTORS / STEPS; i < (step + 1) * WEIGHT_VECTORS / STEPS; ++i)
             stage_vector<ALIGNED>(stage.weights.vector(first_row, offset) + i * ROW_STRIDE * SLICE,
-                                  weight_rows[i * ROW_STRIDE] + u32(offset + column), valid);
+                                  weight_rows[i * ROW_STRIDE] + u32(offset + column), end - offset - column);
     }
 };
 
 struct Fragments {
-    FragmentA x[SQUARES];
-    FragmentPairB weights[SQUARES];
+    FragmentA x[SQUARES_M];
+    FragmentPairB weights[SQUARES_N];
 
     DEVICE void load(const Stage& stage, int row, int column, int step) {
 #pragma unroll
-        for (int i = 0; i < SQUARES; ++i) {
-            x[i] = stage.x.load_a(row + 16 * i, 16 * step);
-            weights[i] = stage.weights.load_b(column + 16 * i, 16 * step);
-        }
+        for (int i = 0; i < SQUARES_M; ++i) x[i] = stage.x.load_a(row + 16 * i, 16 * step);
+#pragma unroll
+        for (int i = 0; i < SQUARES_N; ++i) weights[i] = stage.weights.load_b(column + 16 * i, 16 * step);
     }
 };
 
-using WarpSums = Accumulator[SQUARES][2 * SQUARES];
+using WarpSums = Accumulator[SQUARES_M][2 * SQUARES_N];
 
-DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, int k, int row, int column) {
+// Fills all stages but one. The weights are on their way before the previous kernel has ended.
+DEVICE void start_pipeline(const SliceLoader& loader, Shared& shared, int begin) {
 #pragma unroll
-    for (int stage = 0; stage < STAGES - 1; ++stage) {
+    for (int i = 0; i < (STAGES - 1) * STEPS; ++i) loader.fetch_weights(shared.stages[i / STEPS], begin + i / STEPS * SLICE, i % STEPS);
+    wait_for_previous_kernel();
 #pragma unroll
-        for (int step = 0; step < STEPS; ++step) loader.fetch(shared.stages[stage], stage * SLICE, step);
-        commit_copies();
+    for (int i = 0; i < (STAGES - 1) * STEPS; ++i) {
+        loader.fetch_x(shared.stages[i / STEPS], begin + i / STEPS * SLICE, i % STEPS);
+        if (i % STEPS == STEPS - 1) commit_copies();
     }
     wait_for_copies<STAGES - 2>();
     __syncthreads();
+}
 
+DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, int begin, int end, int row, int column) {
     Fragments fragments[2];
     fragments[0].load(shared.stages[0], row, column, 0);
     int read = 0, write = STAGES - 1;
 #pragma unroll 1
-    for (int ahead = (STAGES - 1) * SLICE; ahead < k + (STAGES - 1) * SLICE; ahead += SLICE) {
+    for (int ahead = begin + (STAGES - 1) * SLICE; ahead < end + (STAGES - 1) * SLICE; ahead += SLICE) {
 #pragma unroll
         for (int step = 0; step < STEPS; ++step) {
-            loader.fetch(shared.stages[write], ahead, step);
+            loader.fetch_x(shared.stages[write], ahead, step);
+            loader.fetch_weights(shared.stages[write], ahead, step);
             if (step == STEPS - 1) {
                 commit_copies();
                 wait_for_copies<STAGES - 2>();
@@ -102,9 +111,9 @@ DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, 
             fragments[(step + 1) % 2].load(shared.stages[read], row, column, (step + 1) % STEPS);
             const Fragments& now = fragments[step % 2];
 #pragma unroll
-            for (int i = 0; i < SQUARES; ++i) {
+            for (int i = 0; i < SQUARES_M; ++i) {
 #pragma unroll
-                for (int j = 0; j < 2 * SQUARES; ++j) multiply_add<W>(sums[i][j], now.x[i], now.weights[j / 2].half[j % 2]);
+                for (int j = 0; j < 2 * SQUARES_N; ++j) multiply_add<W>(sums[i][j], now.x[i], now.weights[j / 2].half[j % 2]);
             }
         }
     }
@@ -113,16 +122,25 @@ DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, 
 }
 
 DEVICE void finish(const Product& p, const Shared& shared, int first_row, int first_pair) {
-    constexpr int ROW_STRIDE = THREADS / TILE_PAIRS, BATCH = 16;
-    int pair = threadIdx.x % TILE_PAIRS;
+    constexpr int ROW_STRIDE = THREADS / TILE_PAIRS, BATCH = ceil_div(TILE_M, ROW_STRIDE) < 16 ? ceil_div(TILE_M, ROW_STRIDE) : 16;
+    int own_row = threadIdx.x / TILE_PAIRS, pair = threadIdx.x % TILE_PAIRS, rows = min(TILE_M, p.rows - first_row);
+    if (own_row >= ROW_STRIDE || first_pair + pair >= p.pairs) return;
+    if (p.splits > 1) {
+        float2* out = p.partial_sums + (i64(blockIdx.y) * p.rows + first_row) * p.pairs + first_pair + pair;
+#pragma unroll 4
+        for (int row = own_row; row < rows; row += ROW_STRIDE) out[i64(row) * p.pairs] = shared.sums[row][pair];
+        return;
+    }
     Epilogue epilogue(p, first_pair + pair);
 #pragma unroll 1
-    for (int first = threadIdx.x / TILE_PAIRS; first < min(TILE_M, p.rows - first_row); first += BATCH * ROW_STRIDE) {
-        Epilogue::Row rows[BATCH];
+    for (int first = own_row; first < rows; first += BATCH * ROW_STRIDE) {
+        Epilogue::Row loaded[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) rows[i] = epilogue.load(first_row + first + i * ROW_STRIDE);
+        for (int i = 0; i < BATCH; ++i) loaded[i] = epilogue.load(first_row + first + i * ROW_STRIDE);
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) epilogue.store(rows[i], shared.sums[first + i * ROW_STRIDE][pair]);
+        for (int i = 0; i < BATCH; ++i)
+            if (TILE_M % (BATCH * ROW_STRIDE) == 0 || first + i * ROW_STRIDE < TILE_M)
+                epilogue.store(loaded[i], shared.sums[first + i * ROW_STRIDE][pair]);
     }
 }
 
@@ -133,19 +151,21 @@ KERNEL linear_tiled(const __grid_constant__ Product p) {
     int band_start = blockIdx.x / band_blocks * BAND, in_band = blockIdx.x % band_blocks;
     int band_height = min(BAND, row_tiles - band_start);
     int first_row = (band_start + in_band % band_height) * TILE_M, first_pair = in_band / band_height * TILE_PAIRS;
+    int stretch = ceil_div(ceil_div(p.k, SLICE), p.splits) * SLICE;
+    int begin = blockIdx.y * stretch, end = min(p.k, begin + stretch);
 
     Shared& shared = dynamic_shared<Shared>();
-    SliceLoader loader(p, shared, first_row, first_pair);
-    int row = warp_index() % (TILE_M / WARP_TILE) * WARP_TILE, column = warp_index() / (TILE_M / WARP_TILE) * WARP_TILE;
+    SliceLoader loader(p, shared, first_row, first_pair, end);
+    int row = warp_index() % WARPS_M * WARP_M, column = warp_index() / WARPS_M * WARP_N;
     WarpSums sums = {};
-    wait_for_previous_kernel();
-    multiply(sums, loader, shared, p.k, row, column);
+    start_pipeline(loader, shared, begin);
+    multiply(sums, loader, shared, begin, end, row, column);
     release_next_kernel();
 
 #pragma unroll
-    for (int i = 0; i < SQUARES; ++i) {
+    for (int i = 0; i < SQUARES_M; ++i) {
 #pragma unroll
-        for (int j = 0; j < 2 * SQUARES; ++j) {
+        for (int j = 0; j < 2 * SQUARES_N; ++j) {
 #pragma unroll
             for (int at = 0; at < 4; at += 2)
                 shared.sums[row + 16 * i + Accumulator::row(at)][(column + 8 * j + Accumulator::column(at)) / 2] = {

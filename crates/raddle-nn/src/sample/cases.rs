@@ -4,7 +4,7 @@ use raddle_core::{Constant, Result, Spec};
 
 use super::{Sample, SampleSettings};
 
-/// A call whose rows take `settings` in turn. With `slots`, it has a history for each row.
+/// A call whose rows take `settings` in turn. `slots` are repeated as needed.
 fn case(
     name: &str,
     purpose: Purpose,
@@ -15,15 +15,15 @@ fn case(
     let shape = logits.spec().shape().to_vec();
     let rows = shape[0];
     let fields = settings.iter().flat_map(|settings| settings.row());
-    let mut inputs = vec![
+    let inputs = vec![
         ("logits", logits),
         ("settings", Constant::listed(Spec::new(F32, [rows, SampleSettings::FIELDS]), fields)),
         ("seeds", Constant::uniform(Spec::new(I32, [rows, 2]), 0.0, 2e9)),
+        ("slots", Constant::listed(Spec::new(I32, [rows, 3]), slots.iter().copied())),
+        ("history", Constant::listed(Spec::new(I32, &shape[..]), [0, 1, 0, 2, 0, 7, 0])),
+        ("biases", Constant::uniform(Spec::new(F32, &shape[..]), 0.0, 3.0)),
+        ("masks", Constant::uniform(Spec::new(I32, [rows, shape[1].div_ceil(32)]), 0.0, 2e9)),
     ];
-    if !slots.is_empty() {
-        inputs.push(("slots", Constant::listed(Spec::new(I32, [rows]), slots.iter().copied())));
-        inputs.push(("history", Constant::listed(Spec::new(I32, shape), [0, 1, 0, 2, 0, 7, 0])));
-    }
     Ok(Case::new(name, purpose, &Sample, inputs)?.within(1e-5))
 }
 
@@ -53,7 +53,9 @@ pub(super) fn all() -> Result<Vec<Case>> {
         penalized(chat),
     ];
     let rows = 4 * mixed.len();
-    let slots: Vec<i32> = (0..rows as i32).rev().map(|slot| if slot % 9 == 0 { -1 } else { slot }).collect();
+    let slot_unless = |slot: i32, period: i32| if slot % period == 0 { -1 } else { slot };
+    let slots: Vec<i32> =
+        (0..rows as i32).rev().flat_map(|slot| [9, 2, 3].map(|period| slot_unless(slot, period))).collect();
     let random = |rows, vocab: usize, center| Constant::uniform(Spec::new(F32, [rows, vocab]), center, 8.0);
     let tied = Constant::listed(
         Spec::new(F32, [rows, 301]),
@@ -68,13 +70,22 @@ pub(super) fn all() -> Result<Vec<Case>> {
     [
         case("five tokens", Purpose::Edge, random(rows, 5, 0.0), &mixed, &slots),
         case("odd vocabulary", Purpose::Edge, random(rows, 5003, 0.0), &mixed, &slots),
-        case("negative logits, no history", Purpose::Edge, random(rows, 1024, -100.0), &mixed, &[]),
-        case("more groups than threads", Purpose::Edge, random(mixed.len(), 70_001, 0.0), &mixed, &[]),
+        case("negative logits, no tables", Purpose::Edge, random(rows, 1024, -100.0), &mixed, &[-1]),
+        case("more groups than threads", Purpose::Edge, random(mixed.len(), 70_001, 0.0), &mixed, &[-1]),
         case("ties and banned tokens", Purpose::Edge, tied, &mixed, &slots),
-        case("logits that are no distribution", Purpose::Edge, broken, &[chat, greedy], &[0, 1, 2, 3]),
-        case("slot past the end", Purpose::Refusal, random(2, 64, 0.0), &[plain], &[0, 2]),
-        case("greedy, 152064", Purpose::Benchmark, random(1, 152_064, 0.0), &[greedy], &[]),
-        case("top-k 20 and top-p, 152064", Purpose::Benchmark, random(1, 152_064, 0.0), &[chat], &[]),
+        case(
+            "logits that are no distribution",
+            Purpose::Edge,
+            broken,
+            &[chat, greedy],
+            &[0, -1, -1, 1, -1, -1, 2, -1, -1, 3, -1, -1],
+        ),
+        case("history past the end", Purpose::Refusal, random(1, 64, 0.0), &[plain], &[1, 0, 0]),
+        case("bias past the end", Purpose::Refusal, random(1, 64, 0.0), &[plain], &[0, 1, 0]),
+        case("mask past the end", Purpose::Refusal, random(1, 64, 0.0), &[plain], &[0, 0, 1]),
+        case("128 rows, top-k 20 and top-p", Purpose::Benchmark, random(128, 152_064, 0.0), &[chat], &[-1]),
+        case("greedy, 152064", Purpose::Benchmark, random(1, 152_064, 0.0), &[greedy], &[-1]),
+        case("top-k 20 and top-p, 152064", Purpose::Benchmark, random(1, 152_064, 0.0), &[chat], &[-1]),
     ]
     .into_iter()
     .collect()

@@ -2,27 +2,19 @@
 
 use raddle_core::{HostArgs, Result};
 
-use super::{Problem, Sample, SampleSettings, noise, seed};
-use crate::bounded_or_none;
+use super::{Adjustments, Problem, SampleSettings, noise, seed};
 use crate::simd::SoftmaxSum;
 
 pub(super) fn run(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
     let (tokens, logprobs) =
         (io.output("tokens")?.into_slice::<i32>()?, io.output("logprobs")?.into_slice::<f32>()?);
-    let histories: &mut [i32] = if p.histories > 0 { io.output("history")?.into_slice()? } else { &mut [] };
+    let histories = io.output("history")?.into_slice()?;
     let all_settings: &[SampleSettings] = bytemuck::cast_slice(io.input("settings")?.slice::<f32>()?);
     let (all_logits, seeds) = (io.input("logits")?.slice::<f32>()?, io.input("seeds")?.slice()?);
 
     for (row, (logits, settings)) in all_logits.chunks(p.vocab).zip(all_settings).enumerate() {
-        let slot = io.optional("slots").map_or(-1, |slots| slots.get(row) as i32);
-        let history =
-            bounded_or_none("slots", slot, p.histories)?.map(|slot| &mut histories[slot * p.vocab..]);
-        let scores: Vec<f32> = match &history {
-            Some(history) => {
-                logits.iter().zip(&**history).map(|(&logit, &entry)| settings.score(logit, entry)).collect()
-            }
-            None => logits.iter().map(|&logit| settings.score(logit, 0)).collect(),
-        };
+        let adjustments = Adjustments::new(p, &io, histories, row)?;
+        let scores = adjustments.scores(settings, logits);
         let total = SoftmaxSum::of(logits);
         let Some(token) = choose(settings, &scores, seed(seeds, row)).filter(|_| total.is_distribution())
         else {
@@ -30,9 +22,7 @@ pub(super) fn run(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
             continue;
         };
         (tokens[row], logprobs[row]) = (token as i32, total.log_share(logits[token]));
-        if let Some(history) = history {
-            history[token] = history[token].saturating_add(Sample::GENERATED);
-        }
+        adjustments.count(token);
     }
     Ok(())
 }

@@ -13,15 +13,20 @@ use raddle_core::{
 };
 pub use settings::SampleSettings;
 
+use crate::bounded_or_none;
+
 /// Draws one token from each row of logits, and gives its log-probability under the unchanged logits.
 ///
 /// Each row has its [`SampleSettings`] and a 64-bit seed, low word first. The token is the one with the
 /// highest score plus Gumbel noise among those that the filters keep, and the noise is a hash of the seed and
 /// the token. So every device makes the same choice, and each draw needs a new seed.
 ///
-/// Penalties read row `slots[row]` of `history`, or none if the slot is -1. Its entry for a token is
-/// [`Sample::IN_PROMPT`] if the prompt has it, plus [`Sample::GENERATED`] for each time it was drawn; the call
-/// counts its own draw. No two rows may name the same slot.
+/// `slots[row]` names a row in each of three tables, or none with -1:
+///
+/// 1. `history`, for the penalties. Its entry for a token is [`Sample::IN_PROMPT`] if the prompt has it, plus
+///    [`Sample::GENERATED`] for each time it was drawn; the call counts its own draw. No two rows may share one.
+/// 2. `biases`, which are added to the logits first.
+/// 3. `masks`. Token `t` is drawn only if bit `t % 32` of word `t / 32` is set.
 ///
 /// A row whose logits or scores are no distribution (NaN, +∞, or only -∞) gives token -1 and NaN.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +43,44 @@ impl Sample {
 pub struct Problem {
     rows: usize,
     vocab: usize,
-    /// The rows of `history`, or 0 without it.
-    histories: usize,
+    entries: usize,
+}
+
+/// A row's parts of the three tables.
+struct Adjustments<'a> {
+    history: Option<&'a mut [i32]>,
+    biases: Option<&'a [f32]>,
+    mask: Option<&'a [i32]>,
+}
+
+impl<'a> Adjustments<'a> {
+    fn new(p: &Problem, io: &HostArgs<'a>, histories: &'a mut [i32], row: usize) -> Result<Self> {
+        let slots = &io.input("slots")?.slice::<i32>()?[3 * row..];
+        let slot = |table: usize| bounded_or_none("slots", slots[table], p.entries);
+        let (biases, masks) = (io.input("biases")?.slice()?, io.input("masks")?.slice()?);
+        Ok(Self {
+            history: slot(0)?.map(|slot| &mut histories[slot * p.vocab..]),
+            biases: slot(1)?.map(|slot| &biases[slot * p.vocab..]),
+            mask: slot(2)?.map(|slot| &masks[slot * p.vocab.div_ceil(32)..]),
+        })
+    }
+
+    fn scores(&self, settings: &SampleSettings, logits: &[f32]) -> Vec<f32> {
+        let score = |(token, &logit): (usize, &f32)| match self.mask {
+            Some(mask) if mask[token / 32] >> (token % 32) & 1 == 0 => f32::NEG_INFINITY,
+            _ => settings.score(
+                logit + self.biases.map_or(0.0, |biases| biases[token]),
+                self.history.as_ref().map_or(0, |history| history[token]),
+            ),
+        };
+        logits.iter().enumerate().map(score).collect()
+    }
+
+    fn count(self, token: usize) {
+        if let Some(history) = self.history {
+            history[token] = history[token].saturating_add(Sample::GENERATED);
+        }
+    }
 }
 
 /// The seed of `row`, from the words of `seeds`.
@@ -63,8 +104,10 @@ impl Op for Sample {
             Operand::new(In, "logits", &["rows", "vocab"], &[DType::F32]),
             Operand::new(In, "settings", &["rows", "fields"], &[DType::F32]),
             Operand::new(In, "seeds", &["rows", "words"], &[DType::I32]),
-            Operand::new(In, "slots", &["rows"], &[DType::I32]).optional(),
-            Operand::new(InOut, "history", &["histories", "vocab"], &[DType::I32]).optional(),
+            Operand::new(In, "slots", &["rows", "tables"], &[DType::I32]),
+            Operand::new(InOut, "history", &["entries", "vocab"], &[DType::I32]),
+            Operand::new(In, "biases", &["entries", "vocab"], &[DType::F32]),
+            Operand::new(In, "masks", &["entries", "mask_words"], &[DType::I32]),
             Operand::new(Out, "tokens", &["rows"], &[DType::I32]),
             Operand::new(Out, "logprobs", &["rows"], &[DType::F32]),
         ],
@@ -79,9 +122,11 @@ impl Op for Sample {
             SampleSettings::FIELDS
         );
         require!(words == 2, "a seed has 2 words, not {words}");
-        require!(inputs.has("slots") == inputs.has("history"), "`slots` and `history` come together");
-        let histories = if inputs.has("history") { inputs.dim("histories")? } else { 0 };
-        Ok(Problem { rows: inputs.dim("rows")?, vocab: inputs.dim("vocab")?, histories })
+        let (vocab, tables, mask_words) =
+            (inputs.dim("vocab")?, inputs.dim("tables")?, inputs.dim("mask_words")?);
+        require!(tables == 3, "`slots` names rows of 3 tables, not {tables}");
+        require!(mask_words == vocab.div_ceil(32), "masks of {mask_words} words do not fit {vocab} tokens");
+        Ok(Problem { rows: inputs.dim("rows")?, vocab, entries: inputs.dim("entries")? })
     }
 
     fn outputs(p: &Problem) -> Vec<Spec> {
@@ -115,13 +160,14 @@ impl Op for Sample {
         let (threads, groups) = (config.get("threads")?, p.vocab.div_ceil(GROUP_TOKENS));
 
         let mut plan = Plan::default();
-        let mut fields: Vec<Arg> = ["logits", "settings", "seeds", "slots", "history", "tokens", "logprobs"]
-            .map(Arg::Operand)
-            .into();
+        let mut fields: Vec<Arg> =
+            ["logits", "settings", "seeds", "slots", "history", "biases", "masks", "tokens", "logprobs"]
+                .map(Arg::Operand)
+                .into();
         fields.push(plan.reserve(p.rows * groups * GROUP_TOKENS * size_of::<f32>()));
         fields.push(plan.reserve(p.rows * groups * SUMMARY_BYTES));
         fields.push(plan.reserve(p.rows * groups.next_multiple_of(threads / 32) * size_of::<f32>()));
-        fields.extend([Arg::Fault, Arg::Int(p.vocab), Arg::Int(p.histories)]);
+        fields.extend([Arg::Fault, Arg::Int(p.vocab), Arg::Int(p.entries)]);
         for (entry, blocks) in [("score_tokens", groups.div_ceil(threads / 32)), ("choose_token", 1)] {
             let launch = Launch::new(source!("sample.cu"), entry, [p.rows, blocks, 1], threads);
             plan.launches.push(launch.dependent().args([Arg::Struct(fields.clone())]));

@@ -1,22 +1,18 @@
 use raddle_core::{HostArgs, Result};
 
-use super::{Problem, Sample, SampleSettings, noise, seed};
-use crate::{bounded_or_none, exact_row, log_sum_exp};
+use super::{Adjustments, Problem, SampleSettings, noise, seed};
+use crate::{exact_row, log_sum_exp};
 
 pub(super) fn run(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
     let (mut tokens, mut logprobs) = (io.output("tokens")?, io.output("logprobs")?);
-    let histories: &mut [i32] = if p.histories > 0 { io.output("history")?.into_slice()? } else { &mut [] };
+    let histories = io.output("history")?.into_slice()?;
     let all_settings: &[SampleSettings] = bytemuck::cast_slice(io.input("settings")?.slice::<f32>()?);
 
     for (row, settings) in all_settings.iter().enumerate() {
-        let slot = io.optional("slots").map_or(-1, |slots| slots.get(row) as i32);
-        let history =
-            bounded_or_none("slots", slot, p.histories)?.map(|slot| &mut histories[slot * p.vocab..]);
+        let adjustments = Adjustments::new(p, &io, histories, row)?;
         let logits = exact_row(io.input("logits")?, row, p.vocab);
         let total = log_sum_exp(&logits);
-        let entry = |token: usize| history.as_ref().map_or(0, |history| history[token]);
-        let scores: Vec<f32> =
-            (0..p.vocab).map(|token| settings.score(logits[token] as f32, entry(token))).collect();
+        let scores = adjustments.scores(settings, &io.input("logits")?.slice()?[row * p.vocab..][..p.vocab]);
         if !total.is_finite()
             || !log_sum_exp(&scores.iter().map(|&score| f64::from(score)).collect::<Vec<_>>()).is_finite()
         {
@@ -35,9 +31,7 @@ pub(super) fn run(p: &Problem, mut io: HostArgs<'_>) -> Result<()> {
 
         tokens.set(row, token as f64);
         logprobs.set(row, logits[token] - total);
-        if let Some(history) = history {
-            history[token] = history[token].saturating_add(Sample::GENERATED);
-        }
+        adjustments.count(token);
     }
     Ok(())
 }

@@ -19,16 +19,8 @@ struct Settings {
     }
 };
 
-// A token with its score plus noise. The sum of two is the winner.
-struct Draw {
-    float value;
-    int token;
-
-    DEVICE static Draw none() { return {-infinity(), 0x7fffffff}; }
-    DEVICE Draw operator+(Draw other) const {
-        return other.value > value || (other.value == value && other.token < token) ? other : *this;
-    }
-};
+// A token with its score plus noise.
+using Draw = Ranked;
 
 struct Totals {
     SoftmaxSum logits, scores;
@@ -47,12 +39,15 @@ struct Sample {
     const Settings* settings;
     const u64* seeds;
     const i32* slots;
-    i32 *history, *tokens;
+    i32* history;
+    const float* biases;
+    const u32* masks;
+    i32* tokens;
     float *logprobs, *scores;
     Summary* summaries;
     float* peaks;
     Fault fault;
-    int vocab, histories;
+    int vocab, entries;
 };
 
 // The block's row of a call.
@@ -61,7 +56,9 @@ struct Row {
     Settings settings;
     u64 stream;
     const float* logits;
-    i32* history = nullptr;
+    i32* history;
+    const float* biases;
+    const u32* mask;
     Vector<float, LANE_TOKENS>* scores;
     Summary* summaries;
     float* peaks;
@@ -71,8 +68,12 @@ struct Row {
         settings = s.settings[row], stream = mix_bits(s.seeds[row]), logits = s.logits + row * vocab;
         scores = reinterpret_cast<Vector<float, LANE_TOKENS>*>(s.scores) + row * groups * WARP_SIZE;
         summaries = s.summaries + row * groups, peaks = s.peaks + row * turns() * WARPS;
-        int slot = s.slots ? s.slots[row] : -1;
-        if (slot != -1) history = s.history + i64(s.fault.bounded(slot, s.histories)) * vocab;
+        auto row_of = [&](auto* table, int which, int width) {
+            int slot = s.slots[3 * row + which];
+            return slot == -1 ? nullptr : table + i64(s.fault.bounded(slot, s.entries)) * width;
+        };
+        history = row_of(s.history, 0, vocab), biases = row_of(s.biases, 1, vocab);
+        mask = row_of(s.masks, 2, ceil_div(vocab, 32));
     }
 
     DEVICE Draw draw(int token, float score) const {
@@ -177,7 +178,7 @@ DEVICE int filtered_draw(const Row& row, const Totals& totals) {
 
     // Top-p's threshold is never computed. A winner that it drops rules out all that score no better, and the
     // others keep their noise, so the first winner that it keeps is the winner among all that it keeps.
-    for (int token = totals.draw.token;; token = row.draw_from(lowest).token) {
+    for (int token = totals.draw.index;; token = row.draw_from(lowest).index) {
         float score = row.score(token), better = from_key(to_key(score) + 1);
         if (score < lowest) continue;
         if (!(settings.top_p < 1 && score < best) || row.mass_from(better, best) < settings.top_p * mass) return token;
@@ -195,12 +196,14 @@ KERNEL score_tokens(const __grid_constant__ Sample s) {
     int first = vector * LANE_TOKENS, valid = row.vocab - first;
     auto logits = load_vector<LANE_TOKENS, false>(row.logits + first, valid);
     auto history = load_vector<LANE_TOKENS, false>(row.history + first, row.history ? valid : 0);
+    auto biases = load_vector<LANE_TOKENS, false>(row.biases + first, row.biases ? valid : 0);
+    u32 allowed = row.mask && valid > 0 ? row.mask[first / 32] >> first % 32 : ~0u;
     Vector<float, LANE_TOKENS> scores;
     Draw winner = Draw::none();
 #pragma unroll
     for (int i = 0; i < LANE_TOKENS; ++i) {
         if (i >= valid) logits.at[i] = -infinity();
-        scores.at[i] = row.settings.score(logits.at[i], history.at[i]);
+        scores.at[i] = allowed >> i & 1 ? row.settings.score(logits.at[i] + biases.at[i], history.at[i]) : -infinity();
         if (i < valid) winner = winner + row.draw(first + i, scores.at[i]);
     }
     row.scores[vector] = scores;
@@ -218,7 +221,7 @@ KERNEL choose_token(const __grid_constant__ Sample s) {
 
     // Settings that are not numbers can make NaN of good logits.
     bool is_distribution = totals.logits.sum >= 1 && totals.scores.sum >= 1;
-    int token = !is_distribution ? -1 : row.settings.is_random() ? filtered_draw(row, totals) : totals.draw.token;
+    int token = !is_distribution ? -1 : row.settings.is_random() ? filtered_draw(row, totals) : totals.draw.index;
     if (threadIdx.x != 0) return;
     s.tokens[blockIdx.x] = token;
     s.logprobs[blockIdx.x] = is_distribution ? totals.logits.log_share(row.logits[token]) : not_a_number();
