@@ -78,6 +78,18 @@ impl Device {
         self.gpu_info().map_or("cpu", |gpu| &gpu.name)
     }
 
+    /// The free and the total bytes of a GPU's memory.
+    pub fn memory(&self) -> Result<Option<(usize, usize)>> {
+        let Self::Cuda(gpu) = self else { return Ok(None) };
+        Ok(Some(gpu.memory()?))
+    }
+
+    /// Whether programs here can use the tensors of `other`.
+    pub(crate) fn reaches(&self, other: &Self) -> bool {
+        self == other
+            || matches!((self, other), (Self::Cuda(ours), Self::Cuda(theirs)) if ours.shares_memory_with(theirs))
+    }
+
     /// A tensor of zeros. On the CPU, its pages take memory only once they are written.
     pub fn zeros(&self, spec: Spec) -> Result<Tensor> {
         let buffer = match self {

@@ -52,6 +52,11 @@ impl Download {
         }
     }
 
+    /// Whether [`Download::wait`] would return at once.
+    pub fn is_ready(&self) -> Result<bool> {
+        Ok(self.readback.as_ref().map_or(Ok(true), Readback::is_ready)?)
+    }
+
     /// Waits for the latest copy, and raises any fault that a kernel has reported.
     pub fn wait<T: Element>(&mut self) -> Result<&[T]> {
         let spec = self.tensor.spec();

@@ -3,6 +3,8 @@
 mod cuda;
 mod layout;
 
+use std::collections::HashSet;
+
 use crate::buffer::{Binding, check_writes, lend};
 use crate::{Access, Call, DType, Device, Plan, Program, Result, Spec, Tensor, require};
 use layout::Layout;
@@ -32,6 +34,20 @@ impl Arena {
         Ok(self.memory.insert(self.device.zeros(Spec::new(DType::U8, [bytes]))?).clone())
     }
 
+    /// Grows to fit the largest of `programs`, and compiles all their kernels at once, on all cores.
+    pub fn prepare<'a>(&mut self, programs: impl IntoIterator<Item = &'a Program>) -> Result<()> {
+        let (mut bytes, mut kernels) = (0, HashSet::new());
+        for program in programs {
+            let plans = plans(program, &self.device)?;
+            bytes = bytes.max(Layout::new(program, &plans).bytes);
+            kernels.extend(plans.into_iter().flat_map(|plan| plan.launches).map(|launch| launch.kernel));
+        }
+        if let Device::Cuda(gpu) = &self.device {
+            gpu.functions(&Vec::from_iter(&kernels))?;
+        }
+        self.at_least(bytes).map(drop)
+    }
+
     /// Plans `program` for the arena's device, places its temporaries and compiles its kernels.
     pub fn compile(&mut self, program: &Program) -> Result<Executable> {
         let plans = plans(program, &self.device)?;
@@ -48,7 +64,10 @@ impl Arena {
                 };
                 let (op, name, found, device) =
                     (step.call.name(), operand.name, tensor.device(), &self.device);
-                require!(found == *device, "{op}: `{name}` is on {found}, but the program runs on {device}");
+                require!(
+                    device.reaches(&found),
+                    "{op}: `{name}` is on {found}, but the program runs on {device}"
+                );
                 bindings.push(tensor.binding(name, operand.access != Access::In));
             }
             check_writes(&bindings)?;

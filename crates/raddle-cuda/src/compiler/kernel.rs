@@ -1,14 +1,28 @@
 //! What to compile, and for which card.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 /// A `.cu` or `.cuh` file, carried in the binary.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Eq)]
 pub struct Source {
     /// The name that `#include` lines and compile errors know it by.
     pub name: &'static str,
     /// Its contents.
     pub text: &'static str,
+}
+
+/// Every launch of every graph is looked up by its sources, so their texts are not read where that can be avoided.
+impl PartialEq for Source {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && (std::ptr::eq(self.text, other.text) || self.text == other.text)
+    }
+}
+
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
 }
 
 /// One `__global__` function with its compile-time parameters.

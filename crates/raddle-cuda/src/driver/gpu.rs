@@ -8,6 +8,7 @@ use std::time::Duration;
 use cudarc::driver::sys::CUevent_flags;
 
 use super::context::{Context, device_count};
+use super::partition::Partition;
 use super::stream::{Event, Pinned, Stream};
 use super::{Function, Result};
 use crate::compiler::{Compiler, Kernel};
@@ -17,11 +18,20 @@ const FAULT_WORDS: usize = 1024;
 
 /// An open card. Clones share one queue, on which all copies and graphs run in order.
 #[derive(Clone)]
-pub struct Gpu(Arc<Shared>);
+pub struct Gpu {
+    queue: Arc<Queue>,
+    shared: Arc<Shared>,
+}
 
+struct Queue {
+    stream: Stream,
+    /// With the SMs that this queue has.
+    info: GpuInfo,
+}
+
+/// What all queues of one opening have in common.
 struct Shared {
     index: usize,
-    stream: Stream,
     compiler: Mutex<Option<Compiler>>,
     functions: Mutex<HashMap<Kernel, Function>>,
     /// One word for each label, in host memory, so that looking at them costs no copy.
@@ -42,24 +52,49 @@ impl Gpu {
     /// Opens a card.
     pub fn open(index: usize) -> Result<Self> {
         let context = Context::open(index)?;
-        Ok(Self(Arc::new(Shared {
+        let shared = Shared {
             index,
-            stream: Stream::new(&context)?,
             compiler: Mutex::default(),
             functions: Mutex::default(),
             fault_words: Pinned::new(&context, FAULT_WORDS * size_of::<AtomicU32>())?,
             fault_labels: Mutex::default(),
-        })))
+        };
+        let queue = Queue { stream: Stream::new(&context, None)?, info: context.info.clone() };
+        Ok(Self { queue: Arc::new(queue), shared: Arc::new(shared) })
+    }
+
+    /// Another queue on the same SMs. Work on two queues is not ordered.
+    pub fn second_queue(&self) -> Result<Self> {
+        Ok(self.with_queue(self.stream().sibling()?, self.info().sm_count))
+    }
+
+    /// Two queues that divide the card's SMs between them. The first has at least `sm_count`.
+    pub fn split(&self, sm_count: usize) -> Result<(Self, Self)> {
+        let [first, second] = Partition::split(self.context(), sm_count)?.map(|partition| -> Result<Self> {
+            let sm_count = partition.sm_count;
+            Ok(self.with_queue(Stream::new(self.context(), Some(Arc::new(partition)))?, sm_count))
+        });
+        Ok((first?, second?))
+    }
+
+    fn with_queue(&self, stream: Stream, sm_count: usize) -> Self {
+        let queue = Queue { stream, info: GpuInfo { sm_count, ..self.info().clone() } };
+        Self { queue: Arc::new(queue), shared: self.shared.clone() }
+    }
+
+    /// Whether both are queues of one opening, so that either can use the other's memory.
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
     }
 
     /// The card's index among those that the driver sees.
     pub fn index(&self) -> usize {
-        self.0.index
+        self.shared.index
     }
 
     /// The card's properties.
     pub fn info(&self) -> &GpuInfo {
-        &self.context().info
+        &self.queue.info
     }
 
     /// The CUDA version of the driver, such as 13000 for 13.0.
@@ -77,7 +112,7 @@ impl Gpu {
 
     /// Loads kernels, compiling in parallel those that are in no cache. The first call finds NVRTC.
     pub fn functions(&self, kernels: &[&Kernel]) -> Result<Vec<Function>> {
-        let mut functions = lock(&self.0.functions);
+        let mut functions = lock(&self.shared.functions);
         let mut missing: Vec<Kernel> = Vec::new();
         for &kernel in kernels {
             if !functions.contains_key(kernel) && !missing.contains(kernel) {
@@ -85,7 +120,7 @@ impl Gpu {
             }
         }
         if !missing.is_empty() {
-            let mut slot = lock(&self.0.compiler);
+            let mut slot = lock(&self.shared.compiler);
             let compiler = match &mut *slot {
                 Some(compiler) => compiler,
                 empty => empty.insert(Compiler::find_or_install(self.driver_version())?),
@@ -101,7 +136,7 @@ impl Gpu {
 
     /// The address of a word that a kernel sets to have the next wait raise a fault with `label`.
     pub fn fault_word(&self, label: &'static str) -> Result<u64> {
-        let mut labels = lock(&self.0.fault_labels);
+        let mut labels = lock(&self.shared.fault_labels);
         let index = labels.iter().position(|known| *known == label).unwrap_or(labels.len());
         if index == FAULT_WORDS {
             return Err(CudaError::Invalid(format!("more than {FAULT_WORDS} operators are in use")));
@@ -135,7 +170,7 @@ impl Gpu {
 
     /// Clears every fault word, and reports the first that was set.
     pub(super) fn raise_faults(&self) -> Result<()> {
-        let labels = lock(&self.0.fault_labels);
+        let labels = lock(&self.shared.fault_labels);
         let set = labels.iter().zip(self.fault_words()).filter(|(_, word)| word.load(Ordering::Relaxed) != 0);
         let first = set.fold(None, |first, (&label, word)| {
             word.store(0, Ordering::Relaxed);
@@ -146,21 +181,21 @@ impl Gpu {
 
     fn fault_words(&self) -> &[AtomicU32] {
         // SAFETY: the allocation has this many zeroed, aligned words, which the host touches only atomically.
-        unsafe { std::slice::from_raw_parts(self.0.fault_words.start().cast(), FAULT_WORDS) }
+        unsafe { std::slice::from_raw_parts(self.shared.fault_words.start().cast(), FAULT_WORDS) }
     }
 
     pub(super) fn stream(&self) -> &Stream {
-        &self.0.stream
+        &self.queue.stream
     }
 
     pub(super) fn context(&self) -> &Arc<Context> {
-        &self.0.stream.context
+        &self.queue.stream.context
     }
 }
 
-/// Two openings of one card differ, as work on their queues is not ordered.
+/// Two queues of one card differ, as their work is not ordered.
 impl PartialEq for Gpu {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.queue, &other.queue)
     }
 }

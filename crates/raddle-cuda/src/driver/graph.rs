@@ -136,7 +136,7 @@ impl Gpu {
     /// that outlives the graph, and no host memory but fault words.
     pub unsafe fn capture(&self, launches: &[KernelLaunch]) -> Result<Graph> {
         // A stream of its own keeps other threads' work out of the recording.
-        let stream = Stream::new(self.context())?;
+        let stream = self.stream().sibling()?;
         let (raw_stream, mode) = (stream.enter()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
         // SAFETY: the caller vouches for the launches. The capture is ended even if one is refused, and the
         // recording is destroyed once it has been instantiated.

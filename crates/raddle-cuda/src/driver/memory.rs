@@ -61,13 +61,17 @@ impl Memory {
         unsafe { driver!(cuMemsetD8Async(address, byte, range.len(), self.gpu.stream().enter()?)) }
     }
 
-    /// Queues a copy from the host. Up to 64 KiB travel in the queue itself, with no wait.
+    /// Queues a copy from the host, with no wait for the work before it.
     pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
-        let address = self.span(offset, source.len())?;
-        let stream = self.gpu.stream().enter()?;
-        // SAFETY: the range is inside the allocation. The driver has staged pageable memory by the time
-        // that it returns, so the borrow may end then.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast(), source.len(), stream)) }
+        // Up to this much travels in the queue itself. For more, the driver may wait.
+        const INLINE_BYTES: usize = 64 << 10;
+        let (start, stream) = (self.span(offset, source.len())?, self.gpu.stream().enter()?);
+        for (piece, address) in source.chunks(INLINE_BYTES).zip((start..).step_by(INLINE_BYTES)) {
+            // SAFETY: the range is inside the allocation. The driver has staged pageable memory by the time
+            // that it returns, so the borrow may end then.
+            unsafe { driver!(cuMemcpyHtoDAsync_v2(address, piece.as_ptr().cast(), piece.len(), stream)) }?;
+        }
+        Ok(())
     }
 
     /// Queues a copy of a range of `source`, which is on the same opened card.

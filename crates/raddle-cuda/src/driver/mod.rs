@@ -15,6 +15,7 @@ mod context;
 mod gpu;
 mod graph;
 mod memory;
+mod partition;
 mod stream;
 mod transfer;
 

@@ -6,20 +6,32 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::context::Context;
+use super::partition::Partition;
 use super::{Handle, Result};
 
 pub(super) struct Stream {
     pub context: Arc<Context>,
     raw: Handle<sys::CUstream_st>,
+    partition: Option<Arc<Partition>>,
 }
 
 impl Stream {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, partition: Option<Arc<Partition>>) -> Result<Self> {
         context.enter()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the context is current.
-        let raw = Handle::new(|raw| unsafe { driver!(cuStreamCreate(raw, flags)) })?;
-        Ok(Self { context: context.clone(), raw })
+        // SAFETY: the context is current, and the partition is live.
+        let raw = Handle::new(|raw| unsafe {
+            match &partition {
+                Some(partition) => driver!(cuGreenCtxStreamCreate(raw, partition.raw.0, flags, 0)),
+                None => driver!(cuStreamCreate(raw, flags)),
+            }
+        })?;
+        Ok(Self { context: context.clone(), raw, partition })
+    }
+
+    /// Another stream on the same SMs.
+    pub fn sibling(&self) -> Result<Self> {
+        Self::new(&self.context, self.partition.clone())
     }
 
     /// The handle, with its context made current.
@@ -63,6 +75,15 @@ impl Event {
         self.context.enter()?;
         // SAFETY: the event is live.
         unsafe { driver!(cuEventSynchronize(self.raw.0)) }
+    }
+
+    pub fn has_happened(&self) -> Result<bool> {
+        self.context.enter()?;
+        // SAFETY: the event is live.
+        match unsafe { sys::cuEventQuery(self.raw.0) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => super::status("cuEventQuery", code).map(|()| true),
+        }
     }
 
     pub fn milliseconds_since(&self, start: &Event) -> Result<f32> {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use cudarc::driver::sys::CUevent_flags;
 use rayon::prelude::*;
 
-use super::stream::{Event, Pinned, Stream};
+use super::stream::{Event, Pinned};
 use super::{Gpu, Memory, Result};
 use crate::CudaError;
 
@@ -51,7 +51,7 @@ impl Memory {
         self.gpu().synchronize()?;
         (0..pieces.len().min(MOST_WORKERS).min(rayon::current_num_threads())).into_par_iter().try_for_each(
             |_| {
-                let stream = Stream::new(self.gpu().context())?;
+                let stream = self.gpu().stream().sibling()?;
                 let mut staging = Staging::new(self.gpu(), PIECE_BYTES)?;
                 while let Some(&(index, offset)) = pieces.get(next_piece.fetch_add(1, Ordering::Relaxed)) {
                     let bytes = PIECE_BYTES.min(ranges[index].len() - offset);
@@ -93,6 +93,11 @@ impl Readback {
             driver!(cuMemcpyDtoHAsync_v2(buffer.start().cast(), address, buffer.bytes, stream.enter()?))
         }?;
         self.staging.idle.record(stream)
+    }
+
+    /// Whether the copy has ended.
+    pub fn is_ready(&self) -> Result<bool> {
+        self.staging.idle.has_happened()
     }
 
     /// Waits for the copy, and raises any fault that a kernel has reported.
