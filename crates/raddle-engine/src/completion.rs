@@ -5,7 +5,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use crate::text::TextStream;
-use crate::{Result, Token, Tokens};
+use crate::{Engine, Error, Event, Request, RequestId, Result, ScoredToken};
 
 /// A whole answer.
 #[derive(Clone, Debug, Serialize)]
@@ -21,10 +21,24 @@ pub struct Completion {
     pub logprobs: Vec<f32>,
     /// Why it ended.
     pub finish_reason: FinishReason,
-    /// How many of the prompt's tokens were left in the cache by the answer before.
+    /// How many of the prompt's tokens came from the cache, which keeps them in pages of 64.
     pub cached_tokens: usize,
     /// How long it took.
     pub timings: Timings,
+}
+
+impl Completion {
+    fn empty() -> Self {
+        Self {
+            text: String::new(),
+            prompt_token_ids: Vec::new(),
+            token_ids: Vec::new(),
+            logprobs: Vec::new(),
+            finish_reason: FinishReason::Length,
+            cached_tokens: 0,
+            timings: Timings::default(),
+        }
+    }
 }
 
 /// Why an answer ended.
@@ -50,12 +64,13 @@ pub struct Timings {
     pub total_ms: f64,
 }
 
-/// An answer in the making. It yields the text that each token makes certain, which may be empty.
-/// Dropping it stops the generation.
+/// An answer in the making. It yields the text that each step makes certain, which may be empty, as it is while
+/// the prompt is read. Dropping it stops the generation.
 pub struct Stream<'a> {
-    tokens: Tokens<'a>,
+    engine: &'a mut Engine,
+    id: RequestId,
     text: TextStream,
-    stop_tokens: &'a [u32],
+    stop_tokens: Vec<u32>,
     start: Instant,
     completion: Completion,
     ended: bool,
@@ -63,29 +78,28 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    pub(crate) fn new(tokens: Tokens<'a>, text: TextStream, stop_tokens: &'a [u32], start: Instant) -> Self {
-        let completion = Completion {
-            text: String::new(),
-            prompt_token_ids: tokens.prompt().to_vec(),
-            token_ids: Vec::new(),
-            logprobs: Vec::new(),
-            finish_reason: FinishReason::Length,
-            cached_tokens: tokens.reused(),
-            timings: Timings::default(),
-        };
-        Self { tokens, text, stop_tokens, start, completion, ended: false, failed: false }
+    pub(crate) fn new(
+        engine: &'a mut Engine,
+        request: Request,
+        text: TextStream,
+        start: Instant,
+    ) -> Result<Self> {
+        let completion = Completion { prompt_token_ids: request.prompt.clone(), ..Completion::empty() };
+        let stop_tokens = request.stop_tokens.clone();
+        let id = engine.submit(request)?;
+        Ok(Self { engine, id, text, stop_tokens, start, completion, ended: false, failed: false })
     }
 
     /// Generates what is left, and gives the whole answer, with the pieces already yielded.
     pub fn finish(mut self) -> Result<Completion> {
         self.try_for_each(|piece| piece.map(drop))?;
         if self.failed {
-            return Err(crate::Error::Request("the answer was cut short by an earlier error".into()));
+            return Err(Error::Request("the answer was cut short by an earlier error".into()));
         }
-        Ok(self.completion)
+        Ok(std::mem::replace(&mut self.completion, Completion::empty()))
     }
 
-    fn record(&mut self, token: Token) {
+    fn record(&mut self, token: &ScoredToken) {
         let Completion { token_ids, logprobs, timings, .. } = &mut self.completion;
         timings.total_ms = self.start.elapsed().as_secs_f64() * 1e3;
         match token_ids.len() {
@@ -97,12 +111,25 @@ impl<'a> Stream<'a> {
     }
 
     fn advance(&mut self) -> Result<String> {
-        let Some(token) = self.tokens.next().transpose()? else {
-            return self.end(FinishReason::Length);
-        };
+        self.engine.step()?;
+        let mut text = String::new();
+        while !self.ended
+            && let Some((_, event)) = self.engine.next_event()
+        {
+            match event {
+                Event::Started { cached_tokens, .. } => self.completion.cached_tokens = cached_tokens,
+                Event::Token(token) => text += &self.take(&token)?,
+                Event::Finished(reason) => text += &self.end(reason)?,
+                Event::Failed(error) => return Err(error),
+            }
+        }
+        Ok(text)
+    }
+
+    fn take(&mut self, token: &ScoredToken) -> Result<String> {
         self.record(token);
         if self.stop_tokens.contains(&token.id) {
-            return self.end(FinishReason::Stop);
+            return Ok(String::new());
         }
         let piece = self.text.push(token.id)?;
         Ok(if piece.stopped { piece.text + &self.end(FinishReason::Stop)? } else { piece.text })
@@ -125,5 +152,11 @@ impl Iterator for Stream<'_> {
         let piece = self.advance();
         self.failed = piece.is_err();
         Some(piece.inspect(|piece| self.completion.text.push_str(piece)))
+    }
+}
+
+impl Drop for Stream<'_> {
+    fn drop(&mut self) {
+        self.engine.cancel(self.id);
     }
 }

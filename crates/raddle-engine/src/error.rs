@@ -18,6 +18,9 @@ pub enum Error {
     /// An option or a prompt that the model cannot take.
     #[error("{0}")]
     Request(String),
+    /// The engine has stopped, for the reason given.
+    #[error("the engine has stopped: {0}")]
+    Stopped(String),
     /// The prompt leaves no room for an answer.
     #[error(
         "the prompt has {tokens} tokens, and the model's context holds {context}, the answer included; \

@@ -1,23 +1,28 @@
 //! Text generation: tokenizer, chat templates, caches and the step loop.
 //!
-//! [`Llm`] works on text. Under it, [`Engine`] works on token ids, and needs no tokenizer.
+//! [`Engine`] steps any number of sequences, as token ids. [`Service`] runs one on a thread of its own, and
+//! [`Llm`] drives one for a single caller who works in text.
 
 mod completion;
 mod engine;
 mod error;
-mod inputs;
+mod lane;
 mod llm;
 mod model;
 mod options;
 mod request;
-mod runner;
+mod scheduler;
+mod sequence;
+mod service;
+mod split;
 mod state;
 pub mod text;
 
 pub use completion::{Completion, FinishReason, Stream, Timings};
-pub use engine::{Engine, Token, Tokens};
+pub use engine::Engine;
 pub use error::{Error, Result};
 pub use llm::{Llm, Perplexity, Prompt};
 pub use model::{Model, WeightSource};
-pub use options::{GenerateOptions, LoadOptions};
-pub use request::{Constraint, Event, Request, ScoredToken, Stats};
+pub use options::{EngineOptions, GenerateOptions, LoadOptions};
+pub use request::{Constraint, Event, Request, RequestId, ScoredToken, Stats};
+pub use service::{Health, Service, Ticket};

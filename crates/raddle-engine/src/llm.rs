@@ -7,7 +7,10 @@ use raddle_models::hub::{self, Files};
 use serde::Serialize;
 
 use crate::text::{Chat, Message, TextStream, Tokenizer};
-use crate::{Completion, Engine, Error, GenerateOptions, LoadOptions, Model, Result, Stream, WeightSource};
+use crate::{
+    Completion, Engine, Error, Event, GenerateOptions, LoadOptions, Model, Request, Result, Stream,
+    WeightSource,
+};
 
 /// What a model is asked to continue. Plain text converts to a chat of one message from the user.
 #[derive(Clone, Debug)]
@@ -45,7 +48,7 @@ pub struct Perplexity {
 
 /// A language model that is ready to answer.
 ///
-/// It keeps the keys and values of its latest sequence, so a chat's next turn reads only what is new.
+/// It keeps the keys and values of its latest sequences, so a chat's next turn reads only what is new.
 pub struct Llm {
     engine: Engine,
     tokenizer: Tokenizer,
@@ -68,9 +71,8 @@ impl Llm {
             (model, tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let (model, tokenizer) = (model?, tokenizer?);
-        let stop_tokens =
-            model.defaults.eos_token_ids.iter().copied().chain(tokenizer.eos_token_id()).collect();
-        Ok(Self { engine: Engine::new(model)?, tokenizer, stop_tokens })
+        let stop_tokens = model.eos_token_ids().iter().copied().chain(tokenizer.eos_token_id()).collect();
+        Ok(Self { engine: Engine::solo(model)?, tokenizer, stop_tokens })
     }
 
     /// The longest sequence, prompt and answer together, in tokens.
@@ -91,8 +93,9 @@ impl Llm {
             Prompt::Raw(text) => (self.tokenizer.encode(&text)?, true),
         };
         let text = TextStream::new(&self.tokenizer, if continues_text { &ids } else { &[] }, &options.stop);
-        let stop_tokens = if options.ignore_eos { &[] } else { &self.stop_tokens[..] };
-        Ok(Stream::new(self.engine.generate(&ids, options)?, text, stop_tokens, start))
+        let stop_tokens = if options.ignore_eos { Vec::new() } else { self.stop_tokens.clone() };
+        let request = Request { prompt: ids, options: options.clone(), stop_tokens, ..Request::default() };
+        Stream::new(&mut self.engine, request, text, start)
     }
 
     /// Scores `text` in consecutive windows of `window` tokens, each on its own. The last may be shorter.
@@ -104,10 +107,37 @@ impl Llm {
         }
         let (mut sum, mut scored_tokens) = (0.0, 0);
         for window in ids.chunks(window) {
-            let logprobs = self.engine.score(window)?;
+            let logprobs = self.score(window)?;
             sum += logprobs.iter().copied().map(f64::from).sum::<f64>();
             scored_tokens += logprobs.len();
         }
         Ok(Perplexity { perplexity: (-sum / scored_tokens as f64).exp(), tokens: ids.len(), scored_tokens })
+    }
+
+    /// The log-probability of each token but the first, given those before it.
+    fn score(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let (length, context) = (tokens.len(), self.context());
+        if length > context {
+            return Err(Error::Request(format!(
+                "a window of {length} tokens does not fit the model's context of {context}; choose a shorter one"
+            )));
+        }
+        let options = GenerateOptions { max_tokens: Some(0), ..GenerateOptions::default() };
+        let id = self.engine.submit(Request {
+            prompt: tokens.into(),
+            options,
+            prompt_logprobs: true,
+            ..Request::default()
+        })?;
+        loop {
+            match self.engine.next_event() {
+                Some((_, Event::Started { prompt, .. })) => {
+                    self.engine.cancel(id);
+                    return Ok(prompt.iter().map(|token| token.logprob).collect());
+                }
+                Some((_, Event::Failed(error))) => return Err(error),
+                _ => _ = self.engine.step()?,
+            }
+        }
     }
 }

@@ -75,9 +75,14 @@ impl Model {
         self.architecture.context()
     }
 
-    /// The bytes that decoding one token must move when `length` tokens are in view.
-    pub fn decode_bytes(&self, length: usize) -> usize {
-        self.architecture.decode_bytes(self.precision, length)
+    /// The tokens that the model's configs say end an answer. Its tokenizer may name one more.
+    pub fn eos_token_ids(&self) -> &[u32] {
+        &self.defaults.eos_token_ids
+    }
+
+    /// The bytes that a decode step must move for sequences of these lengths.
+    pub fn decode_bytes(&self, lengths: &[usize]) -> usize {
+        self.architecture.decode_bytes(self.precision, lengths)
     }
 
     pub(crate) fn builder(&self) -> Builder<'_> {

@@ -18,6 +18,22 @@ pub struct LoadOptions {
     pub dtype: Option<DType>,
 }
 
+/// How much an engine for many requests takes on. Start from `default()` and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// The longest sequence, answer included. By default the model's context, or as much of it as the cache holds.
+    pub max_model_len: Option<usize>,
+    /// The most sequences that run at a time: 256 by default, and at most 1024.
+    pub max_num_seqs: Option<usize>,
+    /// The share of a GPU's memory that may be in use once the cache has been set aside; 0.9 by default.
+    pub gpu_memory_utilization: Option<f64>,
+    /// The size of the cache, in place of that share.
+    pub kv_cache_tokens: Option<usize>,
+    /// Runs prefill and decode at the same time, each on its own part of a GPU's SMs.
+    pub sm_split: bool,
+}
+
 /// How to generate. Start from `default()` and set fields; what is `None` takes the model's own default.
 ///
 /// Penalties apply first, then temperature, top-k, top-p and min-p, as in transformers.

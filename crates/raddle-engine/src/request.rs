@@ -2,6 +2,9 @@
 
 use crate::{Error, FinishReason, GenerateOptions};
 
+/// Tells a request from the others of its engine. Later ones have higher ids.
+pub type RequestId = u64;
+
 /// One sequence to continue. It is all token ids: text and stop strings are the caller's.
 #[derive(Default)]
 pub struct Request {

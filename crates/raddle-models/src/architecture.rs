@@ -28,8 +28,8 @@ pub trait Architecture: Send + Sync {
     fn tables(&self) -> Vec<(String, Constant)>;
     /// What a sequence carries from step to step.
     fn state(&self, precision: Precision, page_size: usize) -> StateLayout;
-    /// The bytes that decoding one token must move when `length` tokens are in view.
-    fn decode_bytes(&self, precision: Precision, length: usize) -> usize;
+    /// The bytes that a decode step must move for sequences of these lengths.
+    fn decode_bytes(&self, precision: Precision, lengths: &[usize]) -> usize;
     /// Appends the layers, and gives the f32 residual stream with a row for each token.
     fn body(&self, graph: &mut Builder<'_>, step: &Step) -> raddle_core::Result<Value>;
     /// Appends the way from rows of the residual stream to their f32 logits.
@@ -92,9 +92,15 @@ pub struct Step {
     pub slots: Value,
     /// As [`raddle_nn::Attention`] takes it.
     pub page_table: Value,
+    /// Where each sequence's pages start in the table.
+    pub table_starts: Value,
     /// The length of each sequence, with this step's tokens.
     pub lengths: Value,
-    /// Where each sequence's rows start. Without it, each has one row.
+    /// The most tokens that a sequence may have.
+    pub longest: usize,
+    /// For each sequence, its slot in the recurrent tensors.
+    pub seats: Value,
+    /// Where each chunk's rows start. Without it, each sequence has one row.
     pub query_offsets: Option<Value>,
     /// The tensors of [`StateLayout::pages`].
     pub pages: Vec<Value>,

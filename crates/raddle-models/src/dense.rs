@@ -89,10 +89,17 @@ impl DenseConfig {
         ];
         let queries = product(graph, activations, QKV, &[&places[..], &pages].concat())?;
 
-        let attention =
-            Attention { scale: (self.head_size as f32).sqrt().recip(), window: self.windows[layer] };
-        let mut inputs =
-            vec![("queries", queries), ("page_table", step.page_table), ("lengths", step.lengths)];
+        let attention = Attention {
+            scale: (self.head_size as f32).sqrt().recip(),
+            window: self.windows[layer],
+            longest: step.longest,
+        };
+        let mut inputs = vec![
+            ("queries", queries),
+            ("page_table", step.page_table),
+            ("table_starts", step.table_starts),
+            ("lengths", step.lengths),
+        ];
         inputs.extend(pages.into_iter().chain(step.query_offsets.map(|offsets| ("query_offsets", offsets))));
         let [attended] = graph.program.call(&attention, &inputs)?;
         let stream = product(graph, DType::F32, OUTPUT, &[("x", attended), ("residual", stream)])?;
@@ -138,13 +145,15 @@ impl Architecture for DenseConfig {
         StateLayout { pages: vec![page; 2 * self.layers], recurrent: Vec::new() }
     }
 
-    fn decode_bytes(&self, precision: Precision, length: usize) -> usize {
+    fn decode_bytes(&self, precision: Precision, lengths: &[usize]) -> usize {
         let read_whole =
             self.parameters().into_iter().filter(|parameter| self.tied || parameter.name != EMBEDDINGS);
         let weights: usize =
             read_whole.map(|parameter| Spec::new(precision.weights, parameter.shape).bytes()).sum();
-        let tokens: usize =
-            self.windows.iter().map(|window| window.map_or(length, |window| window.min(length))).sum();
+        let in_view = |window: &Option<usize>| {
+            lengths.iter().map(|&length| length.min(window.unwrap_or(length))).sum::<usize>()
+        };
+        let tokens: usize = self.windows.iter().map(in_view).sum();
         weights + tokens * 2 * self.kv_heads * self.head_size * precision.cache.size()
     }
 

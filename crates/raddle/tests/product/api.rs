@@ -33,9 +33,7 @@ fn streamed_pieces_join_to_the_answer() {
 fn a_cached_prefix_is_reused_and_changes_nothing() {
     let (mut llm, start) = (tiny(), "the shuttle flies ".repeat(9));
     llm.generate(raw(&format!("{start}left")), &greedy(80)).unwrap();
-    for (prompt, cached) in
-        [(format!("{start}right"), 1 + start.len()), (start.clone(), start.len()), ("x".into(), 1)]
-    {
+    for (prompt, cached) in [(format!("{start}right"), 128), (start[..127].into(), 64), ("x".into(), 0)] {
         let answer = llm.generate(raw(&prompt), &greedy(20)).unwrap();
         assert_eq!(answer.cached_tokens, cached, "{prompt}");
         assert_same(&answer, &tiny().generate(raw(&prompt), &greedy(20)).unwrap());

@@ -48,21 +48,20 @@ fn raw_needs_no_template() {
 
 #[test]
 fn a_chat_keeps_its_turns_and_its_cache_until_cleared() {
-    let model = fixture("llama");
-    let lines =
-        stdout(&[&["run", &model, "--json"], &GREEDY[..]].concat(), "\u{feff}one\r\n\r\ntwo\n/clear\none");
+    let (model, one) = (fixture("llama"), "one".repeat(20));
+    let lines = stdout(
+        &[&["run", &model, "--json"], &GREEDY[..]].concat(),
+        &format!("\u{feff}{one}\r\n\r\ntwo\n/clear\n{one}"),
+    );
     let turns: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let [first, second, again] = &turns[..] else { panic!("{lines}") };
 
     let so_far =
-        [Message::user("one"), Message::assistant(first["text"].as_str().unwrap()), Message::user("two")];
+        [Message::user(one), Message::assistant(first["text"].as_str().unwrap()), Message::user("two")];
     let expected = load(&model, None).generate(Chat::new(so_far), &greedy(9)).unwrap();
     assert_eq!(second["prompt_token_ids"], json!(expected.prompt_token_ids));
     assert_eq!(second["token_ids"], json!(expected.token_ids));
-    assert!(
-        second["cached_tokens"].as_u64().unwrap()
-            >= first["prompt_token_ids"].as_array().unwrap().len() as u64
-    );
+    assert_eq!([&first["cached_tokens"], &second["cached_tokens"]], [0, 64]);
     assert_eq!(again["prompt_token_ids"], first["prompt_token_ids"]);
 }
 

@@ -23,7 +23,12 @@ fn draw(logits: &[f32], history: &[i32], settings: SampleSettings, draws: usize)
         ("history", Tensor::from_slice(&history.repeat(draws), &[draws, logits.len()])),
         ("settings", Tensor::from_slice(&settings.row().repeat(draws), &[draws, SampleSettings::FIELDS])),
         ("seeds", Tensor::from_slice(&seeds, &[draws, 2])),
-        ("slots", Tensor::from_slice(&Vec::from_iter(0..draws as i32), &[draws])),
+        (
+            "slots",
+            Tensor::from_slice(&Vec::from_iter((0..draws as i32).flat_map(|row| [row, -1, -1])), &[draws, 3]),
+        ),
+        ("biases", Device::Cpu.zeros(Spec::new(DType::F32, [draws, logits.len()]))),
+        ("masks", Device::Cpu.zeros(Spec::new(DType::I32, [draws, 1]))),
     ];
     let mut program = Program::default();
     let inputs = inputs.map(|(name, tensor)| (name, program.bind(&tensor.unwrap())));

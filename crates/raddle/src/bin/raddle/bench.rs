@@ -1,13 +1,13 @@
 //! `raddle bench`
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use raddle::GenerateOptions;
 use raddle_core::mix_bits;
-use raddle_engine::{Engine, Model, WeightSource};
+use raddle_engine::{Engine, EngineOptions, Event, Model, Request, RequestId, WeightSource};
 use raddle_lab::median;
 use raddle_models::hub::{self, Files};
 use serde::Serialize;
@@ -22,6 +22,9 @@ pub struct Arguments {
     /// The tokens of the prompt, and so the depth at which decoding starts
     #[arg(long, default_value = "2048", value_name = "N")]
     context: NonZeroUsize,
+    /// The sequences that run together
+    #[arg(long, default_value = "1", value_name = "B")]
+    batch: NonZeroUsize,
     /// The tokens to decode in each run
     #[arg(long, default_value = "64", value_name = "N")]
     tokens: NonZeroUsize,
@@ -42,10 +45,11 @@ struct Report {
     device: String,
     dtype: String,
     context: usize,
+    batch: usize,
     tokens: usize,
     prefill_ms: f64,
     decode_ms: f64,
-    /// The weights, keys and values that a token reads, midway through a run.
+    /// The weights, keys and values that a step reads, midway through a run.
     decode_bytes: usize,
     bandwidth_gb_per_s: f64,
     floor_ms: f64,
@@ -58,34 +62,54 @@ impl Arguments {
         if self.json {
             return print_json(&report);
         }
-        let Report { model, device, dtype, context, prefill_ms, decode_ms, floor_ms, .. } = &report;
-        say!("{model} in {dtype} on {device}, at context {context}")?;
-        say!("prefill {prefill_ms:10.3} ms          {:.0} tokens/s", *context as f64 * 1e3 / prefill_ms)?;
-        say!("decode  {decode_ms:10.3} ms a token  {:.1} tokens/s", 1e3 / decode_ms)?;
+        let Report { model, device, dtype, context, batch, prefill_ms, decode_ms, floor_ms, .. } = &report;
+        say!("{model} in {dtype} on {device}, batch {batch} at context {context}")?;
+        say!(
+            "prefill {prefill_ms:10.3} ms          {:.0} tokens/s",
+            (batch * context) as f64 * 1e3 / prefill_ms
+        )?;
+        say!("decode  {decode_ms:10.3} ms a step   {:.1} tokens/s", *batch as f64 * 1e3 / decode_ms)?;
         let (gigabytes, rate) = (report.decode_bytes as f64 / 1e9, report.bandwidth_gb_per_s);
-        say!("floor   {floor_ms:10.3} ms a token  {gigabytes:.3} GB at {rate:.0} GB/s")?;
+        say!("floor   {floor_ms:10.3} ms a step   {gigabytes:.3} GB at {rate:.0} GB/s")?;
         Ok(say!("decode runs at {:.1}% of the floor", 100.0 * report.floor_share)?)
     }
 
     fn measure(&self) -> Result<Report> {
-        let (context, tokens) = (self.context.get(), self.tokens.get());
+        let [context, tokens, batch] = [self.context, self.tokens, self.batch].map(NonZeroUsize::get);
+        ensure!(
+            batch <= Engine::MOST_SEQUENCES,
+            "`--batch` is {batch}, and the limit is {}",
+            Engine::MOST_SEQUENCES
+        );
         let (files, source) = match self.random_weights {
             true => (Files::ConfigOnly, WeightSource::Random),
             false => (Files::All, WeightSource::Checkpoint),
         };
         let model = Model::load(&hub::locate(&self.model.model, files)?, source, &self.model.options())?;
+        // Sequences start a few steps apart, and the first ones go on for that much longer.
+        let longest = context.saturating_add(tokens).saturating_add(batch);
         ensure!(
-            context.saturating_add(tokens) < model.context(),
-            "`--context` {context} and `--tokens` {tokens} must add up to less than the model's context of {}",
+            longest <= model.context(),
+            "`--context` {context}, `--tokens` {tokens} and `--batch` {batch} add up to more than the model's context of {}",
             model.context()
         );
         let (device, dtype) = (model.device().clone(), model.dtype());
-        let decode_bytes = model.decode_bytes(context + tokens.div_ceil(2));
+        let mut options = EngineOptions::default();
+        (options.max_model_len, options.max_num_seqs) = (Some(longest), Some(batch));
+        options.kv_cache_tokens = Some(batch.saturating_mul(longest + 128));
+        let mut engine = Engine::new(model, &options)?;
 
-        let mut engine = Engine::new(model)?;
-        self.time_run(&mut engine, 0)?;
-        let runs = (1..=self.runs.get()).map(|run| self.time_run(&mut engine, run as u64));
-        let (prefills, decodes) = runs.collect::<Result<(Vec<f64>, Vec<f64>)>>()?;
+        let (mut prefills, mut decodes, mut decode_bytes) = (Vec::new(), Vec::new(), 0);
+        for run in 0..=self.runs.get() {
+            let prompts = self.prompts(engine.model().vocab(), run);
+            let prefill_ms = time_prefill(&mut engine, &prompts)?;
+            let (decode_ms, lengths) = time_decode(&mut engine, &prompts, tokens)?;
+            decode_bytes = engine.model().decode_bytes(&lengths);
+            if run > 0 {
+                prefills.push(prefill_ms);
+                decodes.push(decode_ms);
+            }
+        }
         // On the CPU the probe takes the model's place. A GPU is slower for a while after it frees much memory.
         if device.gpu_info().is_none() {
             drop(engine);
@@ -98,6 +122,7 @@ impl Arguments {
             device: device.name().to_owned(),
             dtype: dtype.to_string(),
             context,
+            batch,
             tokens,
             prefill_ms: median(prefills),
             decode_ms,
@@ -108,21 +133,67 @@ impl Arguments {
         })
     }
 
-    /// The milliseconds to the first token of a random prompt, and for each token after it.
-    fn time_run(&self, engine: &mut Engine, seed: u64) -> Result<(f64, f64)> {
-        let vocab = engine.model().vocab() as u64;
-        let token = |index| (mix_bits(seed << 32 | index as u64) % vocab) as u32;
-        let prompt: Vec<u32> = (0..self.context.get()).map(token).collect();
-        let mut options = GenerateOptions::default();
-        (options.max_tokens, options.seed) = (Some(1 + self.tokens.get()), Some(seed));
-        engine.forget();
-
-        let start = Instant::now();
-        let mut tokens = engine.generate(&prompt, &options)?;
-        tokens.next().transpose()?;
-        let prefill = start.elapsed();
-        tokens.try_for_each(|token| token.map(drop))?;
-        let decode = (start.elapsed() - prefill).div_f64(self.tokens.get() as f64);
-        Ok((prefill.as_secs_f64() * 1e3, decode.as_secs_f64() * 1e3))
+    /// Random prompts, new in each run so that none is cached.
+    fn prompts(&self, vocab: usize, run: usize) -> Vec<Vec<u32>> {
+        let mut tokens = (mix_bits(run as u64)..).map(|counter| (mix_bits(counter) % vocab as u64) as u32);
+        (0..self.batch.get()).map(|_| tokens.by_ref().take(self.context.get()).collect()).collect()
     }
+}
+
+fn submit(
+    engine: &mut Engine,
+    prompts: &[Vec<u32>],
+    max_tokens: Option<usize>,
+) -> Result<BTreeMap<RequestId, usize>> {
+    let submit = |(prompt, seed): (&Vec<u32>, u64)| {
+        let mut request = Request { prompt: prompt.clone(), ..Request::default() };
+        (request.options.max_tokens, request.options.seed) = (max_tokens, Some(seed));
+        Ok((engine.submit(request)?, prompt.len()))
+    };
+    prompts.iter().zip(0..).map(submit).collect()
+}
+
+/// Takes one step, adds its tokens to the sequences' `lengths`, and gives their number.
+fn step(engine: &mut Engine, lengths: &mut BTreeMap<RequestId, usize>) -> Result<usize> {
+    engine.step()?;
+    let mut tokens = 0;
+    while let Some((id, event)) = engine.next_event() {
+        match event {
+            Event::Token(_) => (tokens, *lengths.entry(id).or_default()) = (tokens + 1, lengths[&id] + 1),
+            Event::Failed(error) => return Err(error.into()),
+            _ => {}
+        }
+    }
+    Ok(tokens)
+}
+
+/// The milliseconds until every prompt has its first token.
+fn time_prefill(engine: &mut Engine, prompts: &[Vec<u32>]) -> Result<f64> {
+    let start = Instant::now();
+    let mut lengths = submit(engine, prompts, Some(1))?;
+    while !engine.is_idle() {
+        step(engine, &mut lengths)?;
+    }
+    Ok(start.elapsed().as_secs_f64() * 1e3)
+}
+
+/// The milliseconds of a step in which all sequences decode, and their lengths midway. The prompts are cached.
+fn time_decode(engine: &mut Engine, prompts: &[Vec<u32>], steps: usize) -> Result<(f64, Vec<usize>)> {
+    let mut lengths = submit(engine, prompts, None)?;
+    while lengths.values().any(|&length| length == prompts[0].len()) {
+        step(engine, &mut lengths)?;
+    }
+    let midway = lengths.values().map(|length| length + (steps - 1) / 2).collect();
+    let start = Instant::now();
+    for _ in 0..steps {
+        let tokens = step(engine, &mut lengths)?;
+        ensure!(tokens == prompts.len(), "a step decoded only {tokens} of {} sequences", prompts.len());
+    }
+    let milliseconds = start.elapsed().as_secs_f64() * 1e3 / steps as f64;
+
+    lengths.keys().for_each(|&id| engine.cancel(id));
+    while !engine.is_idle() {
+        engine.step()?;
+    }
+    Ok((milliseconds, midway))
 }

@@ -1,0 +1,252 @@
+//! The scheduler against a model of the device: queues that run in any order, over pages that hold hashes.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+
+use raddle_core::mix_bits;
+
+use super::*;
+
+const LIMITS: Limits = Limits { seats: 6, rows: 256, chunks: 3, scoring_rows: 128, shares_prefixes: true };
+
+fn extend(hash: u64, token: u32) -> u64 {
+    mix_bits(hash ^ u64::from(token))
+}
+
+fn next_token(hash: u64) -> u32 {
+    (hash % 1000) as u32
+}
+
+/// A step as the device gets it: the tokens that the host knew, and the pages, at the time that it was planned.
+struct Step {
+    batch: Batch,
+    inputs: Vec<(Vec<u32>, Vec<Page>)>,
+    draws: Option<Vec<u32>>,
+}
+
+struct Queue {
+    role: Role,
+    steps: VecDeque<Step>,
+    latest_draws: Vec<u32>,
+}
+
+struct World {
+    scheduler: Scheduler,
+    queues: Vec<Queue>,
+    /// For each slot, a hash of the tokens up to the one that it holds.
+    memory: Vec<u64>,
+    /// For each open job, the hash of its tokens so far and the draws that are left.
+    open: BTreeMap<RequestId, (u64, usize)>,
+    ended: Vec<RequestId>,
+    next_id: RequestId,
+}
+
+impl World {
+    fn new(limits: Limits, pages: usize, roles: &[Role]) -> Self {
+        Self {
+            scheduler: Scheduler::new(limits, pages),
+            queues: roles
+                .iter()
+                .map(|&role| Queue { role, steps: VecDeque::new(), latest_draws: Vec::new() })
+                .collect(),
+            memory: vec![0; pages * PAGE_SIZE],
+            open: BTreeMap::new(),
+            ended: Vec::new(),
+            next_id: 0,
+        }
+    }
+
+    fn add(&mut self, job: Job) -> RequestId {
+        self.next_id += 1;
+        self.open.insert(self.next_id, (job.prompt.iter().copied().fold(0, extend), job.draws));
+        self.scheduler.add(self.next_id, job);
+        self.next_id
+    }
+
+    fn cancel(&mut self, id: RequestId) {
+        self.open.remove(&id);
+        self.scheduler.remove(id);
+    }
+
+    fn plan(&mut self, queue: usize) {
+        let Queue { role, steps, .. } = &mut self.queues[queue];
+        let Some(batch) = (steps.len() < 2).then(|| self.scheduler.plan(*role)).flatten() else { return };
+        let limits = self.scheduler.limits;
+        assert!(batch.rows() <= limits.rows && batch.chunks.len() <= limits.chunks);
+        assert_eq!(
+            HashSet::<usize>::from_iter(batch.pieces().map(|piece| piece.seat)).len(),
+            batch.pieces().count()
+        );
+        let inputs = batch.pieces().map(|piece| self.scheduler.contents(piece.id));
+        let inputs = inputs.map(|(tokens, pages)| (tokens.to_vec(), pages.to_vec())).collect();
+        steps.push_back(Step { batch, inputs, draws: None });
+    }
+
+    /// As a layer does, it writes all rows before it reads any.
+    fn execute(&mut self, queue: usize) {
+        let Queue { steps, latest_draws, .. } = &mut self.queues[queue];
+        let Some(step) = steps.iter_mut().find(|step| step.draws.is_none()) else { return };
+        let mut expected = Vec::new();
+        for (piece, (known, pages)) in step.batch.pieces().zip(&step.inputs) {
+            let tokens = known.iter().copied().chain(piece.unseen.map(|place| latest_draws[place]));
+            let mut hash = 0;
+            let mut cells = Vec::new();
+            for (position, token) in tokens.take(piece.positions.end).enumerate() {
+                hash = extend(hash, token);
+                cells.push((pages[position / PAGE_SIZE] as usize * PAGE_SIZE + position % PAGE_SIZE, hash));
+            }
+            cells[piece.positions.clone()].iter().for_each(|&(slot, hash)| self.memory[slot] = hash);
+            expected.push((piece, cells, hash));
+        }
+        for (piece, cells, _) in &expected {
+            assert!(
+                cells.iter().all(|&(slot, hash)| self.memory[slot] == hash),
+                "{piece:?} reads another's page"
+            );
+        }
+        let draws = expected.iter().filter(|(piece, ..)| piece.draws).map(|&(.., hash)| next_token(hash));
+        *latest_draws = draws.collect();
+        step.draws = Some(latest_draws.clone());
+    }
+
+    fn complete(&mut self, queue: usize) {
+        let Some(step) = self.queues[queue].steps.pop_front_if(|step| step.draws.is_some()) else { return };
+        let mut draws = step.draws.into_iter().flatten();
+        for piece in step.batch.pieces() {
+            let token = piece.draws.then(|| draws.next().unwrap());
+            self.scheduler.complete(piece, token);
+            if let (Some(token), Some((hash, left))) = (token, self.open.get_mut(&piece.id)) {
+                assert_eq!(token, next_token(*hash), "job {} got a wrong token", piece.id);
+                (*hash, *left) = (extend(*hash, token), *left - 1);
+                if *left == 0 {
+                    self.open.remove(&piece.id);
+                    self.ended.push(piece.id);
+                }
+            }
+        }
+    }
+
+    fn round(&mut self) {
+        for queue in 0..self.queues.len() {
+            self.plan(queue);
+            self.plan(queue);
+            self.execute(queue);
+            self.complete(queue);
+        }
+    }
+
+    /// Every job ends, and every page and seat comes back.
+    fn drain(&mut self) -> Stats {
+        let is_busy =
+            |world: &Self| !world.open.is_empty() || world.queues.iter().any(|queue| !queue.steps.is_empty());
+        for _ in 0..100_000 {
+            if is_busy(self) {
+                self.round();
+            }
+        }
+        let stats = self.scheduler.stats();
+        assert_eq!((self.open.len(), stats.running, stats.waiting, stats.used_pages), (0, 0, 0, 0));
+        assert_eq!(self.scheduler.free_seats.len(), self.scheduler.limits.seats);
+        stats
+    }
+}
+
+/// `shared` tokens that depend only on `family`, then `own` that depend on `salt`.
+fn job(family: u32, shared: usize, salt: u32, own: usize, draws: usize) -> Job {
+    let prompt = std::iter::repeat_n(family, shared).chain(std::iter::repeat_n(1000 + salt, own)).collect();
+    Job { prompt, draws, looks_ahead: true, scores_prompt: false }
+}
+
+#[test]
+fn random_traffic_gets_its_own_tokens_and_leaks_nothing() {
+    let mut totals = Stats::default();
+    for seed in 0..300 {
+        let mut counter = seed << 32;
+        let mut below = |bound: usize| {
+            counter += 1;
+            mix_bits(counter) as usize % bound
+        };
+        let roles: &[Role] = if seed % 2 == 0 { &[Role::Both] } else { &[Role::Prefill, Role::Decode] };
+        let mut world = World::new(Limits { shares_prefixes: seed % 10 != 0, ..LIMITS }, 9 + below(6), roles);
+        for _ in 0..3000 {
+            let queue = below(roles.len());
+            match below(100) {
+                0..2 if world.open.len() < 12 => {
+                    let own = [1, 64, 1 + below(100)][below(3)];
+                    let job = job(below(3) as u32, 64 * below(5), below(3) as u32, own, 1 + below(210));
+                    world.add(Job { looks_ahead: below(5) > 0, scores_prompt: below(8) == 0, ..job });
+                }
+                2 => world.cancel(world.next_id.saturating_sub(below(30) as u64)),
+                3..40 => world.plan(queue),
+                40..70 => world.execute(queue),
+                _ => world.complete(queue),
+            }
+        }
+        let stats = world.drain();
+        totals.preemptions += stats.preemptions;
+        totals.cached_tokens += stats.cached_tokens;
+    }
+    assert!(
+        totals.preemptions > 100 && totals.cached_tokens > 100_000,
+        "the traffic is too gentle: {totals:?}"
+    );
+}
+
+#[test]
+fn jobs_that_arrive_together_compute_their_prefix_once() {
+    let mut world = World::new(LIMITS, 100, &[Role::Both]);
+    (0..20).for_each(|salt| _ = world.add(job(7, 10 * PAGE_SIZE, salt, 5, 4)));
+    let stats = world.drain();
+    assert_eq!((stats.prefill_tokens, stats.cached_tokens), (640 + 20 * 5, 19 * 640));
+}
+
+#[test]
+fn a_prompt_of_whole_pages_computes_its_last_page_again() {
+    let mut world = World::new(LIMITS, 100, &[Role::Both]);
+    let computed = [(); 2].map(|()| {
+        world.add(job(7, 2 * PAGE_SIZE, 0, 0, 1));
+        world.drain().prefill_tokens
+    });
+    assert_eq!(computed, [128, 128 + 64]);
+}
+
+#[test]
+fn thirty_jobs_end_with_room_for_three() {
+    let mut world = World::new(LIMITS, 12, &[Role::Both]);
+    (0..30).for_each(|salt| _ = world.add(job(0, 0, salt, 10, 4 * PAGE_SIZE - 10)));
+    assert!(world.drain().preemptions > 0);
+    assert_eq!(world.ended.len(), 30);
+}
+
+#[test]
+fn a_job_may_fill_the_whole_cache() {
+    for prompt in [1, PAGE_SIZE, 3 * PAGE_SIZE, 3 * PAGE_SIZE + 1, 4 * PAGE_SIZE - 1] {
+        let mut world = World::new(LIMITS, 4, &[Role::Both]);
+        world.add(job(0, 0, 0, prompt, 4 * PAGE_SIZE - prompt));
+        assert_eq!(world.drain().preemptions, 0);
+    }
+}
+
+#[test]
+fn short_prompts_go_first_but_not_for_ever() {
+    let mut world = World::new(Limits { seats: 1, ..LIMITS }, 100, &[Role::Both]);
+    let long = world.add(job(0, 0, 0, 2000, 1));
+    for salt in 1..400 {
+        world.add(job(0, 0, salt, 10, 1));
+        world.round();
+    }
+    let place = world.ended.iter().position(|&id| id == long).unwrap();
+    assert!((50..200).contains(&place), "{place} short prompts went first");
+}
+
+#[test]
+fn a_cancelled_job_frees_its_pages_within_two_steps() {
+    for rounds in [0, 1, 20] {
+        let mut world = World::new(LIMITS, 100, &[Role::Both]);
+        let id = world.add(job(0, 0, 0, 1500, 1000));
+        (0..rounds).for_each(|_| world.round());
+        world.plan(0);
+        world.cancel(id);
+        (0..2).for_each(|_| world.round());
+        assert_eq!(world.scheduler.stats().used_pages, 0);
+    }
+}
