@@ -90,10 +90,15 @@ def cpu_hardware() -> Json:
     return {"processor": next(names, platform.machine()), "cores": len(os.sched_getaffinity(0))}
 
 
+def hardware(device: str) -> Json:
+    """What a `--device` runs on."""
+    return cpu_hardware() if device == "cpu" else gpu_hardware()
+
+
 def logprob_error(
     bench: Bench, model: object, expected: Json, *flags: str, env: dict[str, str] | None = None
 ) -> float:
-    """The largest difference from the log-probabilities of transformers, whose tokens Raddle must choose too."""
+    """The largest difference from transformers' log-probabilities. Raddle must choose the same tokens."""
     greedy = ["--temperature=0", "--repetition-penalty=1", "--ignore-eos"]
     count = f"--max-tokens={len(expected['token_ids'])}"
     answer = bench.json("run", model, "-", *greedy, count, *flags, stdin=expected["message"], env=env)

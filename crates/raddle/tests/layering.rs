@@ -10,7 +10,19 @@ const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 /// Every crate, from the top down, with the crates that it may depend on.
 const LAYERS: &[(&str, &[&str])] = &[
-    ("raddle", &["raddle-lab", "raddle-engine", "raddle-models", "raddle-nn", "raddle-core", "raddle-cuda"]),
+    (
+        "raddle",
+        &[
+            "raddle-server",
+            "raddle-lab",
+            "raddle-engine",
+            "raddle-models",
+            "raddle-nn",
+            "raddle-core",
+            "raddle-cuda",
+        ],
+    ),
+    ("raddle-server", &["raddle-engine"]),
     ("raddle-lab", &["raddle-nn", "raddle-core", "raddle-cuda"]),
     ("raddle-engine", &["raddle-models", "raddle-nn", "raddle-core"]),
     ("raddle-models", &["raddle-nn", "raddle-core"]),

@@ -54,7 +54,7 @@ impl Spelling {
 
 /// In GPT-2's alphabet a visible Latin-1 character is its own byte, and the other 68 bytes follow in
 /// order from U+0100.
-fn gpt2_byte(letter: char) -> Option<u8> {
+pub(super) fn gpt2_byte(letter: char) -> Option<u8> {
     let is_visible = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     match u8::try_from(letter) {
         Ok(byte) => Some(byte).filter(is_visible),
@@ -68,13 +68,16 @@ pub(super) struct Detokenizer {
     /// The last token that had text. It decides whether the next one keeps its leading space.
     previous: Option<String>,
     characters: Utf8Stream,
+    /// The special tokens that do have text, in order.
+    shown: Arc<[u32]>,
 }
 
 impl Detokenizer {
     /// Starts in the state that decoding `context` would leave.
     pub fn new(pipeline: Arc<Tokenizer>, context: &[u32]) -> Self {
         let spelling = Spelling::of(&pipeline);
-        let mut this = Self { pipeline, spelling, previous: None, characters: Utf8Stream::default() };
+        let characters = Utf8Stream::default();
+        let mut this = Self { pipeline, spelling, previous: None, characters, shown: Arc::default() };
         // An unfinished character has at most three bytes.
         let last: Vec<_> = context.iter().rev().filter_map(|&id| this.visible_token(id)).take(3).collect();
         for token in last.into_iter().rev() {
@@ -84,12 +87,26 @@ impl Detokenizer {
         this
     }
 
+    pub fn show(&mut self, special_tokens: Arc<[u32]>) {
+        self.shown = special_tokens;
+    }
+
+    /// The bytes of any token, special ones too, as it reads in the middle of a text.
+    pub fn bytes_of(&self, id: u32) -> Result<Vec<u8>> {
+        let Some(token) = self.pipeline.id_to_token(id) else { return Ok(Vec::new()) };
+        match self.spelling.bytes(&token) {
+            Some(bytes) => Ok(bytes),
+            None => self.text_after("a", &token).map(String::into_bytes),
+        }
+    }
+
     /// The characters that this token completes.
     pub fn push(&mut self, id: u32) -> Result<String> {
         let Some(token) = self.visible_token(id) else { return Ok(String::new()) };
-        let bytes = match self.spelling.bytes(&token) {
-            Some(bytes) => bytes,
-            None => self.text_after_previous(&token)?.into_bytes(),
+        let bytes = match (self.spelling.bytes(&token), &self.previous) {
+            (Some(bytes), _) => bytes,
+            (None, Some(previous)) => self.text_after(previous, &token)?.into_bytes(),
+            (None, None) => self.decode(&[&token])?.into_bytes(),
         };
         self.previous = Some(token);
         Ok(self.characters.push(&bytes))
@@ -103,11 +120,11 @@ impl Detokenizer {
     /// Special tokens have no text. Nor do the ids with which models pad their vocabulary.
     fn visible_token(&self, id: u32) -> Option<String> {
         let added = self.pipeline.get_added_vocabulary();
-        self.pipeline.id_to_token(id).filter(|token| !added.is_special_token(token))
+        let token = self.pipeline.id_to_token(id);
+        token.filter(|token| !added.is_special_token(token) || self.shown.binary_search(&id).is_ok())
     }
 
-    fn text_after_previous(&self, token: &str) -> Result<String> {
-        let Some(previous) = &self.previous else { return self.decode(&[token]) };
+    fn text_after(&self, previous: &str, token: &str) -> Result<String> {
         let (before, after) = (self.decode(&[previous])?, self.decode(&[previous, token])?);
         let added = after.strip_prefix(&before).ok_or_else(|| {
             TextError::tokenizer("its decoder rewrites earlier text, so the output cannot be streamed")

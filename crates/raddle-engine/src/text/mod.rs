@@ -21,6 +21,7 @@
 //! # Ok::<(), raddle_engine::text::TextError>(())
 //! ```
 
+mod bytes;
 mod chat;
 mod class;
 mod config;

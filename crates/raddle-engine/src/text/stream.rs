@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 
 use super::decode::Detokenizer;
 use super::stop::StopFilter;
@@ -30,6 +31,13 @@ impl TextStream {
     /// and is empty for a chat. It is neither returned nor searched for stop strings.
     pub fn new(tokenizer: &Tokenizer, context: &[u32], stop: &[String]) -> Self {
         Self { detokenizer: tokenizer.detokenizer(context), stops: StopFilter::new(stop) }
+    }
+
+    /// Lets these special tokens give their text. They must be in ascending order.
+    #[must_use]
+    pub fn showing(mut self, special_tokens: Arc<[u32]>) -> Self {
+        self.detokenizer.show(special_tokens);
+        self
     }
 
     /// Adds a token.

@@ -12,7 +12,7 @@ use super::config::Config;
 use super::decode::Detokenizer;
 use super::special::{self, NamedTokens};
 use super::template::Templates;
-use super::{Chat, Result, TextError, files};
+use super::{Chat, Result, TextError, bytes, files};
 
 /// A model's tokenizer and chat template. Clones share one copy.
 #[derive(Clone)]
@@ -45,6 +45,31 @@ impl Tokenizer {
         })
     }
 
+    /// A tokenizer whose first 256 ids are the bytes, with a plain template, for a model that has none.
+    pub fn of_bytes() -> Result<Self> {
+        Ok(Self {
+            pipeline: Arc::new(bytes::pipeline()?),
+            named_tokens: Arc::new([("eos_token".into(), bytes::END.into())].into()),
+            templates: Arc::new(Templates::only("the built-in template".into(), bytes::TEMPLATE.into())?),
+        })
+    }
+
+    /// Replaces the model's templates with the one in `file`, which must compile.
+    pub fn with_template_file(self, file: &Path) -> Result<Self> {
+        let missing = || TextError::Unreadable { path: file.into(), reason: "there is no such file".into() };
+        self.with_template(file, files::read_text(file)?.ok_or_else(missing)?)
+    }
+
+    /// Replaces the model's templates with `text`, which must compile. Errors call it `name`.
+    pub fn with_template(self, name: &Path, text: String) -> Result<Self> {
+        Ok(Self { templates: Arc::new(Templates::only(name.into(), text)?), ..self })
+    }
+
+    /// Whether the source of a chat template has this text.
+    pub fn template_mentions(&self, text: &str) -> bool {
+        self.templates.mention(text)
+    }
+
     /// The ids of raw text, with the special tokens that `tokenizer.json` puts around it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.token_ids(text, true)
@@ -65,11 +90,30 @@ impl Tokenizer {
         self.pipeline.token_to_id(self.named_tokens.get("eos_token")?)
     }
 
+    /// The id of the token with exactly this name.
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.pipeline.token_to_id(token)
+    }
+
+    /// The ids of the special tokens, in ascending order.
+    pub fn special_token_ids(&self) -> Vec<u32> {
+        let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        let mut ids: Vec<_> = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    /// The bytes of a token in the middle of a text: a special token's name, and none if there is no such id.
+    pub fn token_bytes(&self, id: u32) -> Result<Vec<u8>> {
+        self.detokenizer(&[]).bytes_of(id)
+    }
+
     pub(super) fn detokenizer(&self, context: &[u32]) -> Detokenizer {
         Detokenizer::new(Arc::clone(&self.pipeline), context)
     }
 
-    fn token_ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+    /// The ids of text, with or without the special tokens that `tokenizer.json` puts around it.
+    pub fn token_ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoding = self.pipeline.encode_fast(text, add_special_tokens).map_err(TextError::tokenizer)?;
         Ok(encoding.get_ids().to_vec())
     }

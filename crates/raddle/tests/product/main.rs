@@ -2,7 +2,9 @@
 
 mod api;
 mod bad_input;
+mod batch;
 mod commands;
 mod operators;
+mod serve;
 mod support;
 mod transformers;

@@ -2,6 +2,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
 
 use raddle::{DType, DeviceChoice, GenerateOptions, Llm, LoadOptions};
 use serde_json::Value;
@@ -94,4 +95,14 @@ pub fn stdout(arguments: &[&str], stdin: &str) -> String {
 /// The object that a command prints with `--json`.
 pub fn json(arguments: &[&str], stdin: &str) -> Value {
     serde_json::from_str(&stdout(&[arguments, &["--json"]].concat(), stdin)).unwrap()
+}
+
+/// Waits for another process. The deadline only turns a hang into a failure.
+#[track_caller]
+pub fn eventually(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "the condition never came true");
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }

@@ -30,6 +30,10 @@ impl Template {
         Ok(Self { environment, name })
     }
 
+    pub fn mentions(&self, text: &str) -> bool {
+        self.environment.get_template(&self.name).is_ok_and(|template| template.source().contains(text))
+    }
+
     pub fn render(&self, variables: Value) -> Result<String> {
         self.environment
             .get_template(&self.name)

@@ -13,6 +13,7 @@ use minijinja::Value;
 use minijinja::value::Serde;
 
 use self::jinja::Template;
+use self::sources::Source;
 use super::config::Config;
 use super::special::NamedTokens;
 use super::{Chat, Result, TextError};
@@ -31,6 +32,17 @@ impl Templates {
             compiled.collect()
         });
         Self { folder: folder.into(), by_name }
+    }
+
+    /// One template for every chat. Here a fault is an error at once.
+    pub fn only(path: PathBuf, text: String) -> Result<Self> {
+        let template = Template::compile(Source { path, text })?;
+        Ok(Self { folder: PathBuf::new(), by_name: Ok([(sources::DEFAULT.into(), Ok(template))].into()) })
+    }
+
+    pub fn mention(&self, text: &str) -> bool {
+        let mut templates = self.by_name.iter().flat_map(BTreeMap::values).flatten();
+        templates.any(|template| template.mentions(text))
     }
 
     pub fn render(&self, chat: &Chat, named_tokens: &NamedTokens) -> Result<String> {

@@ -1,5 +1,6 @@
 //! The `raddle` command. Results go to standard output, and notes and errors to standard error.
 
+mod batch;
 mod bench;
 mod chat;
 mod gpu;
@@ -7,6 +8,8 @@ mod kernel;
 mod model;
 mod perplexity;
 mod run;
+mod serve;
+mod served;
 mod speaker;
 mod terminal;
 
@@ -27,6 +30,10 @@ struct Cli {
 enum Command {
     /// Answer a prompt, or chat when none is given
     Run(run::Arguments),
+    /// Serve a model over OpenAI's HTTP API
+    Serve(serve::Arguments),
+    /// Answer a file of requests in OpenAI's batch format
+    Batch(batch::Arguments),
     /// Time prefill and decode, beside the floor that memory bandwidth sets
     Bench(bench::Arguments),
     /// Measure how well a model predicts a text file
@@ -42,6 +49,8 @@ fn main() -> ExitCode {
     terminal::log_to_stderr();
     let result = match command {
         Command::Run(arguments) => arguments.run(),
+        Command::Serve(arguments) => arguments.run(),
+        Command::Batch(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),
         Command::Perplexity(arguments) => arguments.run(),
         Command::Gpu(arguments) => arguments.run(),

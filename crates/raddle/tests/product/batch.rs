@@ -1,0 +1,62 @@
+//! `raddle batch` over the real engine.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{self, command, eventually, fixture};
+
+/// Line `i` has prefix `i % 5`, of two pages, and 10 tokens of its own.
+fn job(lines: usize) -> TempDir {
+    let line = |index: usize| {
+        let prompt = [vec![index % 5; 128], vec![index % 256; 10]].concat();
+        let body = json!({"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": true});
+        format!("{}\n", json!({"custom_id": index.to_string(), "url": "/v1/completions", "body": body}))
+    };
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("in"), String::from_iter((0..lines).map(line))).unwrap();
+    folder
+}
+
+fn arguments(folder: &TempDir, output: &str, order: &str) -> String {
+    let folder = folder.path().display();
+    let files = format!("-i\n{folder}/in\n-o\n{folder}/{output}");
+    format!("batch\n{}\n{files}\n--order={order}\n--kv-cache-tokens=512\n--max-num-seqs=2", fixture("llama"))
+}
+
+/// The summary, and each line's answer.
+fn finish(folder: &TempDir, output: &str, order: &str) -> (Value, BTreeMap<String, Value>) {
+    let summary = support::json(&Vec::from_iter(arguments(folder, output, order).lines()), "");
+    let mut answers = BTreeMap::new();
+    for line in fs::read_to_string(folder.path().join(output)).unwrap().lines() {
+        let record: Value = line.parse().unwrap();
+        let text = record.pointer("/response/body/choices/0/text").unwrap().clone();
+        assert!(answers.insert(record["custom_id"].to_string(), text).is_none(), "{line} is there twice");
+    }
+    (summary, answers)
+}
+
+#[test]
+fn each_prefix_is_computed_once() {
+    let folder = job(40);
+    let ((sorted, answers), (arrival, same)) =
+        (finish(&folder, "a", "prefix"), finish(&folder, "b", "arrival"));
+    assert_eq!(sorted["computed_tokens"], 5 * 128 + 40 * 10);
+    assert_eq!(sorted["cached_tokens"], 35 * 128);
+    assert!(arrival["computed_tokens"].as_u64().unwrap() > 20 * 128, "{arrival}");
+    assert_eq!((answers.len(), answers), (40, same));
+}
+
+#[test]
+fn a_killed_job_resumes_with_each_id_once() {
+    let folder = job(400);
+    let mut first = command(&Vec::from_iter(arguments(&folder, "out", "prefix").lines())).spawn().unwrap();
+    eventually(|| fs::read(folder.path().join("out")).is_ok_and(|text| text.contains(&b'\n')));
+    first.kill().unwrap();
+    first.wait().unwrap();
+    let (summary, answers) = finish(&folder, "out", "prefix");
+    let (resumed, answered) = (summary["resumed"].as_u64().unwrap(), summary["answered"].as_u64().unwrap());
+    assert!(resumed > 0 && resumed + answered == 400 && answers.len() == 400, "{summary}");
+}
