@@ -1,4 +1,8 @@
-"""Times `raddle batch` on shuffled prompts that share a few long prefixes, in prefix and in arrival order."""
+"""Times `raddle batch` on shuffled prompts that share long prefixes, in prefix and in arrival order.
+
+The engine's scheduler itself favours cached prefixes among the lines that it holds. Arrival order therefore
+runs twice: with the same window as the sorted job, and strictly, with only the lines that the cache holds.
+"""
 
 import argparse
 import json
@@ -24,11 +28,11 @@ def write_job(path: Path, settings: argparse.Namespace) -> None:
             print(json.dumps(line), file=file)
 
 
-def run_job(bench: Bench, job: Path, order: str, settings: argparse.Namespace) -> Json:
+def run_job(bench: Bench, job: Path, order: str, window: int, settings: argparse.Namespace) -> Json:
     """The job's summary, with how many prompts did not find their whole prefix in the cache."""
-    output = job.with_name(f"{order}.jsonl")
+    output = job.with_name(f"{order}-{window}.jsonl")
     files = ["-i", job, "-o", output, f"--order={order}"]
-    room = [f"--kv-cache-tokens={cache_tokens(settings)}", f"--max-num-seqs={settings.max_num_seqs}"]
+    room = [f"--kv-cache-tokens={cache_tokens(settings)}", f"--max-num-seqs={window}"]
     summary = bench.json(
         "batch", settings.model, "--random-weights", f"--device={settings.device}", *files, *room
     )
@@ -41,7 +45,7 @@ def run_job(bench: Bench, job: Path, order: str, settings: argparse.Namespace) -
         record["response"]["body"]["usage"]["prompt_tokens_details"]["cached_tokens"] for record in records
     ]
     misses = sum(tokens < shared_tokens(settings) for tokens in cached)
-    return {"order": order, **summary, "prefix_misses": misses}
+    return {"order": order, "max_num_seqs": window, **summary, "prefix_misses": misses}
 
 
 def shared_tokens(settings: argparse.Namespace) -> int:
@@ -56,7 +60,7 @@ def cache_tokens(settings: argparse.Namespace) -> int:
 
 
 def main() -> None:
-    """Writes batch_job.json, after each order."""
+    """Writes batch_job.json, after each run."""
     parser = Bench.parser(__doc__)
     parser.add_argument("--model", type=Path, default=SHAPES / "llama-3.2-1b", help="a folder with a config")
     parser.add_argument("--device", default="cuda")
@@ -70,22 +74,24 @@ def main() -> None:
     settings = parser.parse_args()
     bench, machine = Bench.from_arguments(settings), hardware(settings.device)
 
-    sizes = ("prompts", "prefixes", "prefix_tokens", "own_tokens", "new_tokens", "max_num_seqs")
+    sizes = ("prompts", "prefixes", "prefix_tokens", "own_tokens", "new_tokens")
     results: Json = {"shape": settings.model.name, **{size: getattr(settings, size) for size in sizes}}
     unshared = settings.prefix_tokens + settings.own_tokens - shared_tokens(settings)
     results["kv_cache_tokens"] = cache_tokens(settings)
     results["fewest_computed_tokens"] = (
         settings.prefixes * shared_tokens(settings) + settings.prompts * unshared
     )
-    rows = results["rows"] = []
+    rows: list[Json] = []
+    results["rows"] = rows
     with tempfile.TemporaryDirectory() as scratch:
         job = Path(scratch, "job.jsonl")
         write_job(job, settings)
-        for order in ("prefix", "arrival"):
-            rows.append(run_job(bench, job, order, settings))
-            print(json.dumps(rows[-1]), flush=True)
-            if order == "arrival":
-                results["speedup"] = rows[1]["seconds"] / rows[0]["seconds"]
+        wide = settings.max_num_seqs
+        for order, window in (("prefix", wide), ("arrival", wide), ("arrival", settings.room)):
+            row = run_job(bench, job, order, window, settings)
+            rows.append(row)
+            row["times_as_long_as_sorted"] = row["seconds"] / rows[0]["seconds"]
+            print(json.dumps(row), flush=True)
             bench.save("batch_job", machine, results)
 
 

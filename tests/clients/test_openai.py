@@ -14,7 +14,7 @@ QUESTION = "What is the capital of France?"
 CAPITAL = "The capital of France is"
 
 
-class City(pydantic.BaseModel):
+class City(pydantic.BaseModel, extra="forbid"):
     name: Literal["Paris", "Oslo"]
     is_capital: bool
 
@@ -152,7 +152,8 @@ class RealModel(unittest.TestCase):
         options = {"model": "smol", "messages": user(QUESTION), "temperature": 0, "max_tokens": 100}
         answer = self.client.chat.completions.parse(**options, response_format=City)
         self.assertEqual(answer.choices[0].message.parsed.name, "Paris")
-        anything = self.chat(response_format={"type": "json_object"}, max_tokens=200).choices[0]
+        ask = user('Repeat this JSON: {"city": "Paris"}')
+        anything = self.chat(messages=ask, response_format={"type": "json_object"}, max_tokens=200).choices[0]
         self.assertIsInstance(json.loads(anything.message.content), dict)
 
     def test_tool_choice(self) -> None:
@@ -193,7 +194,7 @@ class RealModel(unittest.TestCase):
             **options, tools=tools, tool_choice={"type": "function", "name": "city"}
         ) as stream:
             [call] = stream.get_final_response().output
-        self.assertEqual(json.loads(call.arguments).keys() & {"name", "is_capital"}, {"name", "is_capital"})
+        self.assertEqual(set(json.loads(call.arguments)), {"name", "is_capital"})
 
     def test_errors(self) -> None:
         with self.assertRaises(openai.BadRequestError) as caught:

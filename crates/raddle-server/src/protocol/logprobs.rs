@@ -12,13 +12,19 @@ fn finite(logprob: f32) -> f32 {
     logprob.max(-9999.0)
 }
 
+/// The engine rounds a token's score and the list of alternatives separately. Clients such as lm-eval find
+/// the greedy tokens by testing the two for equality, so the list's number stands for both.
+fn own_logprob(token: &ScoredToken) -> f32 {
+    token.top.iter().find(|&&(id, _)| id == token.id).map_or(token.logprob, |&(_, logprob)| logprob)
+}
+
 /// One entry of a chat's `logprobs.content`.
 pub(super) fn chat_entry(tokenizer: &Tokenizer, token: &ScoredToken) -> Result<Value> {
     let describe = |&(id, logprob): &(u32, f32)| {
         let bytes = tokenizer.token_bytes(id)?;
         Ok(json!({"token": String::from_utf8_lossy(&bytes), "logprob": finite(logprob), "bytes": bytes}))
     };
-    let mut entry = describe(&(token.id, token.logprob))?;
+    let mut entry = describe(&(token.id, own_logprob(token)))?;
     entry["top_logprobs"] = token.top.iter().map(describe).collect::<Result<_>>()?;
     Ok(entry)
 }
@@ -42,7 +48,7 @@ impl Columns {
         self.text_offset.push(self.offset);
         self.offset += bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
         self.tokens.push(name(bytes));
-        self.token_logprobs.push(score.map(|score| finite(score.logprob).into()));
+        self.token_logprobs.push(score.map(|score| finite(own_logprob(score)).into()));
         self.top_logprobs.push(score.map(|score| alternatives(tokenizer, score)).transpose()?);
         Ok(())
     }

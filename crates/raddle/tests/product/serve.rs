@@ -155,6 +155,11 @@ fn neighbours_with_extreme_settings_change_nothing() {
         with(with(request, "temperature", 1), "top_p", 1e-4),
     ];
     requests.extend((1..6).map(|seed| with(greedy(seed, 30 * seed, 20), "temperature", 1000)));
+    let scores = &alone["logprobs"];
+    for (place, token) in scores["tokens"].as_array().unwrap().iter().enumerate() {
+        let only_the_greedy_one = json!({token.as_str().unwrap(): scores["token_logprobs"][place]});
+        assert_eq!(scores["top_logprobs"][place], only_the_greedy_one);
+    }
     assert_eq!(server.complete_together(&requests)[..3], vec![alone; 3]);
 }
 
