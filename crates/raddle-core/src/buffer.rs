@@ -7,7 +7,7 @@ use std::sync::{PoisonError, RwLock};
 use memmap2::{Mmap, MmapMut, MmapRaw};
 
 use crate::host::{HostArgs, Input, Output};
-use crate::{Error, Result, Tensor, invalid, require};
+use crate::{Error, Result, Simulator, Tensor, invalid, require};
 
 pub(crate) enum Buffer {
     /// Anonymous memory: it reads as zeros, and the system commits a page when it is first written.
@@ -18,6 +18,10 @@ pub(crate) enum Buffer {
     /// A read-only file.
     Mapped(Mmap),
     Cuda(raddle_cuda::Memory),
+    Sim {
+        memory: raddle_sim::Memory,
+        simulator: Simulator,
+    },
 }
 
 impl Buffer {
@@ -99,7 +103,9 @@ pub(crate) fn lend<R>(bindings: &[Binding], body: impl FnOnce(HostArgs<'_>) -> R
                 let bytes = unsafe { std::slice::from_raw_parts(start, range.len()) };
                 args.inputs.push((name, Input { dtype, bytes }));
             }
-            Buffer::Cuda(_) => return Err(invalid!("`{name}` is on a GPU, but is needed on the CPU")),
+            Buffer::Cuda(_) | Buffer::Sim { .. } => {
+                return Err(invalid!("`{name}` is on a GPU, but is needed on the CPU"));
+            }
         }
     }
     body(args)

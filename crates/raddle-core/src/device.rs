@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use raddle_cuda::{CudaError, Gpu};
 
 use crate::buffer::Buffer;
-use crate::{Constant, Error, GpuInfo, Result, Spec, Tensor, invalid, transfer};
+use crate::{Arch, Constant, Error, GpuInfo, Kernel, Result, Simulator, Spec, Tensor, invalid, transfer};
 
 /// The device that a user asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub enum DeviceChoice {
     Cpu,
     /// The GPU with this index. It never falls back to another device.
     Cuda(usize),
+    /// A simulated card of this architecture, which runs the GPU kernels on the host and checks them.
+    Sim(Arch),
 }
 
 impl FromStr for DeviceChoice {
@@ -30,8 +32,16 @@ impl FromStr for DeviceChoice {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
             "cuda" => Ok(Self::Cuda(0)),
+            "sim" => Ok(Self::Sim(Simulator::PROFILES[0])),
+            other if let Some(profile) = other.strip_prefix("sim:") => {
+                let names = Simulator::PROFILES.map(|arch| arch.to_string());
+                let index = names.iter().position(|name| name == profile);
+                index.map(|index| Self::Sim(Simulator::PROFILES[index])).ok_or_else(|| {
+                    invalid!("the simulator has no profile `{profile}`; use {}", names.join(", "))
+                })
+            }
             other => (other.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| invalid!("`{text}` is not a device; use auto, cpu, cuda or cuda:N")),
+                .ok_or_else(|| invalid!("`{text}` is not a device; use auto, cpu, cuda, cuda:N or sim")),
         }
     }
 }
@@ -43,6 +53,8 @@ pub enum Device {
     Cpu,
     /// An NVIDIA GPU.
     Cuda(Gpu),
+    /// A simulated GPU.
+    Sim(Simulator),
 }
 
 impl Device {
@@ -51,6 +63,7 @@ impl Device {
         match choice {
             DeviceChoice::Cpu => Ok(Self::Cpu),
             DeviceChoice::Cuda(index) => Ok(Self::Cuda(Gpu::open(index)?)),
+            DeviceChoice::Sim(arch) => Ok(Self::Sim(Simulator::open(arch)?)),
             DeviceChoice::Auto => match Gpu::open(0) {
                 Ok(gpu) => {
                     tracing::info!("running on cuda:0 ({}), the first GPU found", gpu.info().name);
@@ -65,11 +78,12 @@ impl Device {
         }
     }
 
-    /// The card's properties, if this is a GPU.
+    /// The card's properties, if this is a GPU or simulates one.
     pub fn gpu_info(&self) -> Option<&GpuInfo> {
         match self {
             Self::Cpu => None,
             Self::Cuda(gpu) => Some(gpu.info()),
+            Self::Sim(simulator) => Some(simulator.info()),
         }
     }
 
@@ -99,6 +113,9 @@ impl Device {
                 memory.fill(0..spec.bytes(), 0)?;
                 Buffer::Cuda(memory)
             }
+            Self::Sim(simulator) => {
+                Buffer::Sim { memory: raddle_sim::Memory::zeros(spec.bytes())?, simulator: simulator.clone() }
+            }
         };
         Ok(Tensor::over(buffer, spec))
     }
@@ -108,13 +125,29 @@ impl Device {
         match self {
             Self::Cpu => constants.iter().map(Constant::on_host).collect(),
             Self::Cuda(gpu) => transfer::upload(gpu, constants),
+            Self::Sim(_) => {
+                let load = |constant: &Constant| {
+                    let tensor = self.zeros(constant.spec().clone())?;
+                    tensor.with_bytes_mut(|bytes| constant.produce(0, bytes)).map(|()| tensor)
+                };
+                constants.iter().map(load).collect()
+            }
+        }
+    }
+
+    /// Compiles on all cores what programs would otherwise compile as they meet it.
+    pub fn compile_ahead(&self, kernels: &[&Kernel]) -> Result<()> {
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Cuda(gpu) => Ok(gpu.functions(kernels).map(drop)?),
+            Self::Sim(simulator) => simulator.load(kernels).map(drop),
         }
     }
 
     /// Waits for all queued work, and raises any fault that a kernel reported.
     pub fn synchronize(&self) -> Result<()> {
         match self {
-            Self::Cpu => Ok(()),
+            Self::Cpu | Self::Sim(_) => Ok(()),
             Self::Cuda(gpu) => Ok(gpu.synchronize()?),
         }
     }
@@ -122,7 +155,7 @@ impl Device {
     /// The time that the device spends on what `work` queues. Waits for it.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
         match self {
-            Self::Cpu => {
+            Self::Cpu | Self::Sim(_) => {
                 let start = Instant::now();
                 work().map(|()| start.elapsed())
             }
@@ -136,6 +169,7 @@ impl fmt::Display for Device {
         match self {
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(gpu) => write!(f, "cuda:{}", gpu.index()),
+            Self::Sim(simulator) => write!(f, "sim:{}", simulator.info().arch),
         }
     }
 }

@@ -18,6 +18,9 @@ pub enum Error {
     /// The driver, the compiler or a kernel failed.
     #[error(transparent)]
     Cuda(#[from] CudaError),
+    /// The simulator refused a launch, or found a mistake in a kernel.
+    #[error(transparent)]
+    Sim(#[from] raddle_sim::Error),
 }
 
 /// A result with this crate's [`Error`].

@@ -51,6 +51,7 @@ impl Tensor {
     pub fn device(&self) -> Device {
         match self.buffer() {
             Buffer::Cuda(memory) => Device::Cuda(memory.gpu().clone()),
+            Buffer::Sim { simulator, .. } => Device::Sim(simulator.clone()),
             _ => Device::Cpu,
         }
     }
@@ -101,6 +102,11 @@ impl Tensor {
             (Buffer::Cuda(to), Buffer::Cuda(from)) => {
                 Ok(to.copy_from(self.offset, from, source.byte_range())?)
             }
+            (Buffer::Sim { .. }, _) | (_, Buffer::Sim { .. }) => {
+                let mut bytes = vec![0; self.spec.bytes()];
+                source.read_bytes(&mut bytes)?;
+                self.write_bytes(&bytes)
+            }
             (Buffer::Cuda(to), _) => source.with_input(|from| Ok(to.write(self.offset, from.bytes)?)),
             (_, Buffer::Cuda(from)) => self.with_bytes_mut(|to| Ok(from.read(source.offset, to)?)),
             _ => lend(&[self.binding("to", true), source.binding("from", false)], |mut io| {
@@ -121,6 +127,10 @@ impl Tensor {
     pub(crate) fn read_bytes(&self, destination: &mut [u8]) -> Result<()> {
         match self.buffer() {
             Buffer::Cuda(memory) => Ok(memory.read(self.offset, destination)?),
+            Buffer::Sim { memory, .. } => {
+                memory.read(self.offset, destination);
+                Ok(())
+            }
             _ => self.with_input(|input| {
                 destination.copy_from_slice(input.bytes);
                 Ok(())
@@ -143,7 +153,10 @@ impl Tensor {
     }
 
     pub(crate) fn with_bytes_mut<R>(&self, body: impl FnOnce(&mut [u8]) -> Result<R>) -> Result<R> {
-        lend(&[self.binding("tensor", true)], |mut io| body(io.output("tensor")?.bytes))
+        match self.buffer() {
+            Buffer::Sim { memory, .. } => memory.write(self.byte_range(), body),
+            _ => lend(&[self.binding("tensor", true)], |mut io| body(io.output("tensor")?.bytes)),
+        }
     }
 
     pub(crate) fn binding(&self, name: &'static str, written: bool) -> Binding {

@@ -37,7 +37,7 @@ impl Download {
     pub fn new(tensor: &Tensor) -> Result<Self> {
         let bytes = tensor.spec().bytes();
         let readback = match tensor.device() {
-            Device::Cpu => None,
+            Device::Cpu | Device::Sim(_) => None,
             Device::Cuda(gpu) => Some(gpu.readback(bytes)?),
         };
         Ok(Self { tensor: tensor.clone(), readback, words: vec![0; bytes.div_ceil(size_of::<u64>())] })

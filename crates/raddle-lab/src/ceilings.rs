@@ -41,12 +41,16 @@ impl fmt::Display for Ceilings {
 
 /// Bytes a second: the better of a plain read and a copy, which counts both what it reads and what it writes.
 ///
-/// A GPU moves 4 GiB, or half of its free memory. The CPU moves `host_bytes`.
+/// A GPU moves 4 GiB, or half of its free memory. The CPU moves `host_bytes`, and the simulator two rows.
 pub fn bandwidth(device: &Device, host_bytes: usize) -> Result<f64> {
     const ROW_BYTES: usize = 256 << 10;
     let wanted = match device {
         Device::Cpu => host_bytes,
         Device::Cuda(gpu) => (gpu.memory()?.0 / 2).min(4 << 30),
+        Device::Sim(_) => {
+            tracing::warn!("these are the simulator's own times, which say nothing about a GPU");
+            0
+        }
     };
     let half = wanted.div_ceil(2 * ROW_BYTES).max(1);
     let words = device.zeros(Spec::new(DType::I32, [2 * half, ROW_BYTES / size_of::<i32>()]))?;

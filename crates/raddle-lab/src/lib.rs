@@ -6,6 +6,6 @@ mod probe;
 mod timing;
 
 pub use ceilings::{Ceilings, bandwidth};
-pub use checking::{Outcome, Report, check};
+pub use checking::{Coverage, Outcome, Report, check, check_with};
 pub use probe::PROBES;
 pub use timing::{median, time_case};

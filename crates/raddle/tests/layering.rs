@@ -27,8 +27,9 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("raddle-engine", &["raddle-models", "raddle-nn", "raddle-core"]),
     ("raddle-models", &["raddle-nn", "raddle-core"]),
     ("raddle-nn", &["raddle-core", "raddle-cuda"]),
-    ("raddle-core", &["raddle-cuda"]),
+    ("raddle-core", &["raddle-cuda", "raddle-sim"]),
     ("raddle-cuda", &[]),
+    ("raddle-sim", &[]),
 ];
 
 /// Each crate of the workspace with its direct dependencies, those of its tests and build script included.

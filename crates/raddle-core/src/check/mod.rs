@@ -66,6 +66,9 @@ impl<'a> Checker<'a> {
         let refusal = match executable.run().and_then(|()| device.synchronize()) {
             Ok(()) => None,
             Err(error @ (Error::Invalid(_) | Error::Cuda(CudaError::Fault(_)))) => Some(error),
+            Err(Error::Sim(raddle_sim::Error::Found(finding))) => {
+                return Ok(Verdict::Failed(finding.to_string()));
+            }
             Err(error) => return Err(error),
         };
 

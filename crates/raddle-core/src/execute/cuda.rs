@@ -4,11 +4,9 @@
 use raddle_cuda::{Gpu, Graph, KernelLaunch};
 
 use super::BoundCall;
+use super::encode::{check_alignment, encode};
 use crate::buffer::{Binding, Buffer};
-use crate::{Arg, Plan, Result, Tensor, invalid, require};
-
-/// Kernels move their operands in vectors of this size.
-const OPERAND_ALIGNMENT: u64 = 16;
+use crate::{Arg, Plan, Result, Tensor, invalid};
 
 pub(super) fn capture(
     gpu: &Gpu,
@@ -77,38 +75,13 @@ impl Encoder<'_> {
     }
 
     fn encode(&self, arg: &Arg) -> Result<Vec<u8>> {
-        Ok(match arg {
+        encode(arg, &mut |arg| match arg {
             Arg::Operand(name) | Arg::Early(name) => {
                 let pointer = self.operand(name).map_or(Ok(0), address)?;
-                let aligned = pointer.is_multiple_of(OPERAND_ALIGNMENT);
-                require!(aligned, "`{name}` must start at a multiple of {OPERAND_ALIGNMENT} bytes on a GPU");
-                pointer.to_ne_bytes().into()
+                check_alignment(name, pointer).map(|()| pointer)
             }
-            Arg::Workspace { offset, .. } => (self.workspace + *offset as u64).to_ne_bytes().into(),
-            Arg::Fault => self.fault.to_ne_bytes().into(),
-            Arg::Int(value) => {
-                let value =
-                    i32::try_from(*value).map_err(|_| invalid!("{value} is too large for a kernel"))?;
-                value.to_ne_bytes().into()
-            }
-            Arg::Float(value) => value.to_ne_bytes().into(),
-            Arg::Struct(fields) => {
-                let mut bytes = Vec::new();
-                for field in fields {
-                    bytes.resize(bytes.len().next_multiple_of(alignment(field)), 0);
-                    bytes.extend(self.encode(field)?);
-                }
-                bytes.resize(bytes.len().next_multiple_of(alignment(arg)), 0);
-                bytes
-            }
+            Arg::Workspace { offset, .. } => Ok(self.workspace + *offset as u64),
+            _ => Ok(self.fault),
         })
-    }
-}
-
-fn alignment(arg: &Arg) -> usize {
-    match arg {
-        Arg::Int(_) | Arg::Float(_) => 4,
-        Arg::Operand(_) | Arg::Early(_) | Arg::Workspace { .. } | Arg::Fault => 8,
-        Arg::Struct(fields) => fields.iter().map(alignment).max().unwrap_or(1),
     }
 }

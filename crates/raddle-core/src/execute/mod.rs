@@ -1,7 +1,9 @@
 //! From a [`Program`] to something that runs.
 
 mod cuda;
+mod encode;
 mod layout;
+mod sim;
 
 use std::collections::HashSet;
 
@@ -42,9 +44,7 @@ impl Arena {
             bytes = bytes.max(Layout::new(program, &plans).bytes);
             kernels.extend(plans.into_iter().flat_map(|plan| plan.launches).map(|launch| launch.kernel));
         }
-        if let Device::Cuda(gpu) = &self.device {
-            gpu.functions(&Vec::from_iter(&kernels))?;
-        }
+        self.device.compile_ahead(&Vec::from_iter(&kernels))?;
         self.at_least(bytes).map(drop)
     }
 
@@ -74,11 +74,16 @@ impl Arena {
             calls.push(BoundCall { call: step.call.clone(), bindings });
         }
 
-        let graph = match &self.device {
-            Device::Cpu => None,
-            Device::Cuda(gpu) => Some(cuda::capture(gpu, &calls, &plans, &memory, &layout.workspaces)?),
+        let backend = match &self.device {
+            Device::Cpu => Backend::Cpu,
+            Device::Cuda(gpu) => {
+                Backend::Cuda(cuda::capture(gpu, &calls, &plans, &memory, &layout.workspaces)?)
+            }
+            Device::Sim(simulator) => {
+                Backend::Sim(sim::Script::new(simulator, &calls, &plans, &memory, &layout.workspaces)?)
+            }
         };
-        Ok(Executable { graph, calls, _memory: memory })
+        Ok(Executable { backend, calls, _memory: memory })
     }
 }
 
@@ -100,9 +105,15 @@ struct BoundCall {
     bindings: Vec<Binding>,
 }
 
+enum Backend {
+    Cpu,
+    Cuda(raddle_cuda::Graph),
+    Sim(sim::Script),
+}
+
 /// A compiled program. It keeps every tensor that it uses alive.
 pub struct Executable {
-    graph: Option<raddle_cuda::Graph>,
+    backend: Backend,
     calls: Vec<BoundCall>,
     _memory: Tensor,
 }
@@ -110,10 +121,11 @@ pub struct Executable {
 impl Executable {
     /// Runs the program. On a GPU this queues one graph, and never allocates, compiles or waits.
     pub fn run(&self) -> Result<()> {
-        match &self.graph {
-            Some(graph) => Ok(graph.launch()?),
+        match &self.backend {
+            Backend::Cuda(graph) => Ok(graph.launch()?),
+            Backend::Sim(script) => script.run(),
             // From inside the pool, an operator's parallel loop starts without a hand-over between threads.
-            None => rayon::scope(|_| {
+            Backend::Cpu => rayon::scope(|_| {
                 self.calls.iter().try_for_each(|bound| lend(&bound.bindings, |io| bound.call.cpu(io)))
             }),
         }

@@ -2,6 +2,7 @@
 //!
 //! None of this needs a GPU or a driver. The output is machine code for one architecture and not PTX,
 //! because a driver refuses PTX from any newer compiler but loads CUBINs from its whole major version.
+//! Only the simulator asks for PTX.
 
 mod cache;
 mod environment;
@@ -23,7 +24,7 @@ use environment::Environment;
 pub use environment::cache_dir;
 pub use error::CompilerError;
 pub use kernel::{Arch, Kernel, Source};
-use nvrtc::{Nvrtc, Program};
+use nvrtc::{Format, Nvrtc, Program};
 
 /// An NVRTC library and the cache of what it has compiled.
 #[derive(Debug)]
@@ -77,6 +78,16 @@ impl Compiler {
     /// Those not in the cache are compiled in parallel. Kernels that differ at most in their entry point are
     /// compiled once.
     pub fn compile(&self, kernels: &[Kernel], arch: Arch) -> Result<Vec<Vec<u8>>, CompilerError> {
+        self.outputs(kernels, arch, Format::Cubin)
+    }
+
+    /// As [`compile`](Self::compile), but stops at PTX, which has the source's line numbers.
+    pub fn compile_to_ptx(&self, kernels: &[Kernel], arch: Arch) -> Result<Vec<String>, CompilerError> {
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
+        Ok(self.outputs(kernels, arch, Format::Ptx)?.into_iter().map(text).collect())
+    }
+
+    fn outputs(&self, kernels: &[Kernel], arch: Arch, format: Format) -> Result<Vec<Vec<u8>>, CompilerError> {
         if !self.nvrtc.supports(arch) {
             let (path, version) = (self.path().to_owned(), self.version());
             return Err(CompilerError::UnsupportedArch { path, version, arch });
@@ -84,37 +95,48 @@ impl Compiler {
 
         let keys: Vec<Key> = kernels
             .par_iter()
-            .map(|kernel| Key::new(&self.nvrtc.build, &self.program(kernel, arch)))
+            .map(|kernel| Key::new(&self.nvrtc.build, &self.program(kernel, arch, format)))
             .collect();
         let distinct: BTreeMap<&Key, &Kernel> = keys.iter().zip(kernels).collect();
-        let cubins: BTreeMap<&Key, Vec<u8>> = distinct
+        let outputs: BTreeMap<&Key, Vec<u8>> = distinct
             .into_par_iter()
-            .map(|(key, kernel)| Ok((key, self.cubin(key, kernel, arch)?)))
+            .map(|(key, kernel)| Ok((key, self.output(key, kernel, arch, format)?)))
             .collect::<Result<_, CompilerError>>()?;
 
         let checked = |(key, kernel): (&Key, &Kernel)| {
-            let cubin = &cubins[key];
-            if !defines_entry(cubin, kernel.entry) {
+            let output = &outputs[key];
+            if !defines_entry(output, format, kernel.entry) {
                 return Err(CompilerError::MissingEntry { kernel: kernel.to_string(), arch });
             }
-            Ok(cubin.clone())
+            Ok(output.clone())
         };
         keys.iter().zip(kernels).map(checked).collect()
     }
 
-    fn cubin(&self, key: &Key, kernel: &Kernel, arch: Arch) -> Result<Vec<u8>, CompilerError> {
-        if let Some(cubin) = self.cache.read(key) {
-            return Ok(cubin);
+    fn output(
+        &self,
+        key: &Key,
+        kernel: &Kernel,
+        arch: Arch,
+        format: Format,
+    ) -> Result<Vec<u8>, CompilerError> {
+        if let Some(output) = self.cache.read(key) {
+            return Ok(output);
         }
         tracing::debug!("compiling {kernel} for {arch}");
         let failed = |log| CompilerError::Compile { kernel: kernel.to_string(), arch, log };
-        let cubin = self.nvrtc.compile(&self.program(kernel, arch)).map_err(failed)?;
-        self.cache.write(key, &cubin);
-        Ok(cubin)
+        let output = self.nvrtc.compile(&self.program(kernel, arch, format)).map_err(failed)?;
+        self.cache.write(key, &output);
+        Ok(output)
     }
 
-    fn program(&self, kernel: &Kernel, arch: Arch) -> Program {
-        let mut options = vec![format!("--gpu-architecture={arch}")];
+    fn program(&self, kernel: &Kernel, arch: Arch, format: Format) -> Program {
+        let target = match format {
+            Format::Cubin => arch.to_string(),
+            // A virtual architecture skips the assembler, which takes much of the time.
+            Format::Ptx => arch.to_string().replace("sm_", "compute_"),
+        };
+        let mut options = vec![format!("--gpu-architecture={target}")];
         options.extend(
             ["--std=c++17", "--device-as-default-execution-space", "--generate-line-info"].map(String::from),
         );
@@ -130,12 +152,17 @@ impl Compiler {
 
         let shared = crate::HEADERS.iter().map(|&(name, text)| Source { name, text });
         let headers = shared.chain(kernel.headers.iter().cloned()).collect();
-        Program { source: kernel.source.clone(), headers, options }
+        Program { source: kernel.source.clone(), headers, options, format }
     }
 }
 
-/// Whether `cubin` holds the function `entry`, whose code is then in a section named after it.
-fn defines_entry(cubin: &[u8], entry: &str) -> bool {
-    let section = format!(".text.{entry}");
-    cubin.split(|&byte| byte == 0).any(|name| name == section.as_bytes())
+/// Whether `output` holds the function `entry`. A CUBIN has its code in a section named after it.
+fn defines_entry(output: &[u8], format: Format, entry: &str) -> bool {
+    match format {
+        Format::Cubin => {
+            let section = format!(".text.{entry}");
+            output.split(|&byte| byte == 0).any(|name| name == section.as_bytes())
+        }
+        Format::Ptx => String::from_utf8_lossy(output).contains(&format!(".entry {entry}(")),
+    }
 }

@@ -20,6 +20,14 @@ pub(super) struct Program {
     pub source: Source,
     pub headers: Vec<Source>,
     pub options: Vec<String>,
+    pub format: Format,
+}
+
+/// What a compilation gives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Format {
+    Cubin,
+    Ptx,
 }
 
 /// A loaded NVRTC. It compiles on any number of threads at once.
@@ -70,7 +78,7 @@ impl Nvrtc {
         archs.any(|known| Arch { major: known / 10, minor: known % 10 } == arch)
     }
 
-    /// The CUBIN of `program`, or NVRTC's diagnostics.
+    /// The CUBIN or PTX of `program`, or NVRTC's diagnostics.
     pub fn compile(&self, program: &Program) -> Result<Vec<u8>, String> {
         let api = &self.api;
         let (name, text) = (c_string(program.source.name)?, c_string(program.source.text)?);
@@ -92,7 +100,10 @@ impl Nvrtc {
             let log = log.trim_end_matches('\0').trim();
             return Err(if log.is_empty() { status } else { log.to_owned() });
         }
-        unit.read(&api.cubin)
+        unit.read(match program.format {
+            Format::Cubin => &api.cubin,
+            Format::Ptx => &api.ptx,
+        })
     }
 }
 
@@ -128,6 +139,7 @@ struct Api {
     destroy: unsafe extern "C" fn(*mut Handle) -> Status,
     log: Output,
     cubin: Output,
+    ptx: Output,
 }
 
 /// The pair of functions that fetch one result of a compilation.
@@ -157,6 +169,7 @@ impl Api {
                     size: *library.get("nvrtcGetCUBINSize")?,
                     copy: *library.get("nvrtcGetCUBIN")?,
                 },
+                ptx: Output { size: *library.get("nvrtcGetPTXSize")?, copy: *library.get("nvrtcGetPTX")? },
             })
         }
     }

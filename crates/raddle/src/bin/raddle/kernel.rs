@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 use raddle_core::check::Purpose;
-use raddle_core::{Access, Device, DeviceChoice, Registered};
+use raddle_core::{Access, Device, DeviceChoice, LineTraffic, Registered, Traffic};
 use raddle_lab::{Ceilings, Outcome, PROBES, Report};
 use raddle_nn::OPERATORS;
 use serde_json::json;
@@ -27,18 +27,21 @@ enum Action {
     Check {
         #[command(flatten)]
         selection: Selection,
-        /// auto, cpu, cuda or cuda:N
+        /// auto, cpu, cuda, cuda:N or sim
         #[arg(long, default_value = "auto")]
         device: DeviceChoice,
-        /// The seed of the random inputs
-        #[arg(long, default_value_t = 0, value_name = "N")]
-        seed: u64,
+        /// The seed of the random inputs, and of the order in which the simulator runs warps [default: 0]
+        #[arg(long, value_name = "N")]
+        seed: Option<u64>,
+        /// Print global sectors and shared-memory bank conflicts by source line; needs `--device sim`
+        #[arg(long)]
+        counters: bool,
     },
     /// Time operators on the shapes of real models, beside their floors
     Bench {
         #[command(flatten)]
         selection: Selection,
-        /// auto, cpu, cuda or cuda:N
+        /// auto, cpu, cuda, cuda:N or sim
         #[arg(long, default_value = "auto")]
         device: DeviceChoice,
     },
@@ -70,8 +73,17 @@ impl Arguments {
     pub fn run(self) -> Result<()> {
         match self.action {
             Action::List(selection) => list(&selection.resolve()?, self.json),
-            Action::Check { selection, device, seed } => {
-                check(&selection.resolve()?, &Device::open(device)?, seed, self.json)
+            Action::Check { selection, device, seed, counters } => {
+                let simulated = matches!(device, DeviceChoice::Sim(_));
+                ensure!(simulated || !counters, "only the simulator has counters; add `--device sim`");
+                let (operators, device) = (selection.resolve()?, Device::open(device)?);
+                if let Device::Sim(simulator) = &device {
+                    seed.inspect(|&seed| simulator.set_seed(seed));
+                    if counters {
+                        simulator.count_traffic();
+                    }
+                }
+                check(&operators, &device, seed.unwrap_or(0), self.json)
             }
             Action::Bench { selection, device } => {
                 bench(&selection.resolve()?, &Device::open(device)?, self.json)
@@ -113,16 +125,23 @@ fn list(operators: &[&Registered], as_json: bool) -> Result<()> {
 }
 
 fn check(operators: &[&Registered], device: &Device, seed: u64, as_json: bool) -> Result<()> {
-    let mut all = Vec::new();
+    let (mut all, mut counters) = (Vec::new(), Vec::new());
     for operator in operators {
         let reports = raddle_lab::check(operator, device, seed)?;
+        let traffic = if let Device::Sim(simulator) = device { simulator.take_traffic() } else { Vec::new() };
         if !as_json {
             summarize(operator.signature.name, &reports)?;
+            print_traffic(&traffic)?;
         }
+        counters.extend(traffic.iter().map(|line| traffic_json(operator.signature.name, line)));
         all.extend(reports);
     }
     if as_json {
-        print_json(&json!({"device": device.name(), "checks": all}))?;
+        let mut object = json!({"device": device.name(), "checks": all});
+        if !counters.is_empty() {
+            object["counters"] = counters.into();
+        }
+        print_json(&object)?;
     }
     let failures = all.iter().filter(|report| matches!(report.outcome, Outcome::Failed { .. })).count();
     ensure!(failures == 0, "{failures} checks failed on {}", device.name());
@@ -146,6 +165,34 @@ fn summarize(operator: &str, reports: &[Report]) -> Result<()> {
         "{operator:15} {passed:3} passed, {failed} failed{skipped}; errors up to {:.0}% of the tolerance",
         100.0 * worst
     )?)
+}
+
+fn print_traffic(lines: &[LineTraffic]) -> Result<()> {
+    if !lines.is_empty() {
+        say!(
+            "  {:44} {:>15} {:>10} {:>15} {:>14}",
+            "",
+            "global requests",
+            "sectors",
+            "shared requests",
+            "bank conflicts"
+        )?;
+    }
+    for LineTraffic { line, through, traffic } in lines {
+        let place =
+            through.as_ref().map_or_else(|| line.to_string(), |through| format!("{line} through {through}"));
+        let Traffic { global_requests, sectors, shared_requests, bank_conflicts } = traffic;
+        say!("  {place:44} {global_requests:15} {sectors:10} {shared_requests:15} {bank_conflicts:14}")?;
+    }
+    Ok(())
+}
+
+fn traffic_json(operator: &str, LineTraffic { line, through, traffic }: &LineTraffic) -> serde_json::Value {
+    json!({
+        "operator": operator, "line": line.to_string(), "through": through.as_ref().map(ToString::to_string),
+        "global_requests": traffic.global_requests, "sectors": traffic.sectors,
+        "shared_requests": traffic.shared_requests, "bank_conflicts": traffic.bank_conflicts,
+    })
 }
 
 fn bench(operators: &[&Registered], device: &Device, as_json: bool) -> Result<()> {

@@ -7,7 +7,7 @@ use raddle::{DType, DeviceChoice, Llm, LoadOptions};
 pub struct ModelArguments {
     /// A Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder
     pub model: String,
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cpu, cuda, cuda:N or sim
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// The type to run in; a GPU runs f32 as bf16

@@ -1,0 +1,43 @@
+//! The bytes of a kernel's parameters.
+
+use crate::{Arg, Result, invalid, require};
+
+/// Kernels move their operands in vectors of this size.
+const OPERAND_ALIGNMENT: u64 = 16;
+
+/// Lays `arg` out as C does. `pointer` gives the address of an operand, a workspace range or the fault word.
+pub(super) fn encode(arg: &Arg, pointer: &mut impl FnMut(&Arg) -> Result<u64>) -> Result<Vec<u8>> {
+    Ok(match arg {
+        Arg::Int(value) => {
+            let value = i32::try_from(*value).map_err(|_| invalid!("{value} is too large for a kernel"))?;
+            value.to_ne_bytes().into()
+        }
+        Arg::Float(value) => value.to_ne_bytes().into(),
+        Arg::Struct(fields) => {
+            let mut bytes = Vec::new();
+            for field in fields {
+                bytes.resize(bytes.len().next_multiple_of(alignment(field)), 0);
+                bytes.extend(encode(field, pointer)?);
+            }
+            bytes.resize(bytes.len().next_multiple_of(alignment(arg)), 0);
+            bytes
+        }
+        Arg::Operand(_) | Arg::Early(_) | Arg::Workspace { .. } | Arg::Fault => {
+            pointer(arg)?.to_ne_bytes().into()
+        }
+    })
+}
+
+pub(super) fn check_alignment(name: &str, address: u64) -> Result<()> {
+    let aligned = address.is_multiple_of(OPERAND_ALIGNMENT);
+    require!(aligned, "`{name}` must start at a multiple of {OPERAND_ALIGNMENT} bytes on a GPU");
+    Ok(())
+}
+
+fn alignment(arg: &Arg) -> usize {
+    match arg {
+        Arg::Int(_) | Arg::Float(_) => 4,
+        Arg::Operand(_) | Arg::Early(_) | Arg::Workspace { .. } | Arg::Fault => 8,
+        Arg::Struct(fields) => fields.iter().map(alignment).max().unwrap_or(1),
+    }
+}

@@ -1,0 +1,148 @@
+//! Binds plans to a simulated card.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use raddle_cuda::CudaError;
+use raddle_sim::Memory;
+
+use super::BoundCall;
+use super::encode::{check_alignment, encode};
+use crate::buffer::Buffer;
+use crate::{Access, Arg, Launch, Plan, Result, Simulator, Tensor, invalid};
+
+/// The launches of a program, with their buffers.
+pub(super) struct Script {
+    simulator: Simulator,
+    calls: Vec<ScriptedCall>,
+}
+
+struct ScriptedCall {
+    name: &'static str,
+    /// Outputs and workspace, which hold nothing that a kernel may read when the call starts.
+    undefined: Vec<(Memory, Range<usize>)>,
+    fault: Memory,
+    launches: Vec<ScriptedLaunch>,
+}
+
+struct ScriptedLaunch {
+    kernel: Arc<raddle_sim::Kernel>,
+    plan: Launch,
+    parameters: Vec<Vec<u8>>,
+    buffers: Vec<raddle_sim::Buffer>,
+}
+
+const FAULT_WORD: Range<usize> = 0..size_of::<u32>();
+
+fn place(tensor: &Tensor) -> Result<(Memory, Range<usize>)> {
+    match tensor.buffer() {
+        Buffer::Sim { memory, .. } => Ok((memory.clone(), tensor.byte_range())),
+        _ => Err(invalid!("{tensor:?} is not on the simulator")),
+    }
+}
+
+impl Script {
+    pub fn new(
+        simulator: &Simulator,
+        calls: &[BoundCall],
+        plans: &[Plan],
+        arena: &Tensor,
+        workspaces: &[usize],
+    ) -> Result<Self> {
+        let kernels: Vec<_> =
+            plans.iter().flat_map(|plan| &plan.launches).map(|launch| &launch.kernel).collect();
+        let mut kernels = simulator.load(&kernels)?.into_iter();
+        let mut scripted = Vec::with_capacity(calls.len());
+        for ((call, plan), &start) in calls.iter().zip(plans).zip(workspaces) {
+            let workspace = arena.rows(start..start + plan.workspace_bytes)?;
+            let fault = Memory::zeros(FAULT_WORD.end)?;
+            let binder = Binder { call, workspace: &workspace, fault: &fault };
+            let launches =
+                plan.launches.iter().zip(&mut kernels).map(|(launch, kernel)| binder.bind(launch, kernel));
+            let launches = launches.collect::<Result<_>>()?;
+
+            let operands = call.call.operands().iter().zip(&call.bindings);
+            let outputs = operands.filter(|((operand, _), _)| operand.access == Access::Out);
+            let undefined = outputs.map(|(_, binding)| &binding.tensor).chain([&workspace]).map(place);
+            let undefined = undefined.collect::<Result<_>>()?;
+            scripted.push(ScriptedCall { name: call.call.name(), undefined, fault, launches });
+        }
+        Ok(Self { simulator: simulator.clone(), calls: scripted })
+    }
+
+    pub fn run(&self) -> Result<()> {
+        for call in &self.calls {
+            call.undefined.iter().for_each(|(memory, range)| memory.forget(range.clone()));
+            call.fault.write(FAULT_WORD, |word| word.fill(0));
+            for ScriptedLaunch { kernel, plan, parameters, buffers } in &call.launches {
+                let Launch { grid, threads, shared_bytes, .. } = *plan;
+                // Every dependent launch is held to its promise, even one that has no kernel before it here.
+                let dependent = plan.dependent && self.simulator.info().dependent_launch;
+                self.simulator.run(&raddle_sim::Launch {
+                    kernel,
+                    grid,
+                    threads,
+                    shared_bytes,
+                    dependent,
+                    parameters,
+                    buffers,
+                })?;
+            }
+            let mut word = [0; FAULT_WORD.end];
+            call.fault.read(0, &mut word);
+            if u32::from_ne_bytes(word) != 0 {
+                return Err(CudaError::Fault(call.name).into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives each pointer of one call's launches a buffer.
+struct Binder<'a> {
+    call: &'a BoundCall,
+    workspace: &'a Tensor,
+    fault: &'a Memory,
+}
+
+impl Binder<'_> {
+    fn bind(&self, launch: &Launch, kernel: Arc<raddle_sim::Kernel>) -> Result<ScriptedLaunch> {
+        let mut buffers: Vec<raddle_sim::Buffer> = Vec::new();
+        let mut pointer = |arg: &Arg| {
+            let Some(buffer) = self.buffer(arg)? else { return Ok(0) };
+            let known =
+                buffers.iter().position(|known| known.name == buffer.name && known.range == buffer.range);
+            let index = known.unwrap_or(buffers.len());
+            match buffers.get_mut(index) {
+                Some(known) => known.early |= buffer.early,
+                None => buffers.push(buffer),
+            }
+            Ok(raddle_sim::Buffer::address(index))
+        };
+        let parameters = launch.args.iter().map(|arg| encode(arg, &mut pointer)).collect::<Result<_>>()?;
+        Ok(ScriptedLaunch { kernel, plan: launch.clone(), parameters, buffers })
+    }
+
+    /// None for an operand that the call leaves out.
+    fn buffer(&self, arg: &Arg) -> Result<Option<raddle_sim::Buffer>> {
+        let (name, (memory, range), writable, early) = match *arg {
+            Arg::Operand(name) | Arg::Early(name) => {
+                let Some(binding) = self.call.bindings.iter().find(|binding| binding.name == name) else {
+                    return Ok(None);
+                };
+                check_alignment(name, binding.tensor.byte_range().start as u64)?;
+                (
+                    name,
+                    place(&binding.tensor)?,
+                    binding.written,
+                    matches!(arg, Arg::Early(_)) && !binding.written,
+                )
+            }
+            Arg::Workspace { offset, bytes } => {
+                ("workspace", place(&self.workspace.rows(offset..offset + bytes)?)?, true, false)
+            }
+            _ => ("fault", (self.fault.clone(), FAULT_WORD), true, true),
+        };
+        Ok(Some(raddle_sim::Buffer { name: name.into(), memory, range, writable, early }))
+    }
+}

@@ -1,0 +1,6 @@
+//! The simulator, on PTX that NVRTC makes from the kernels in this folder.
+
+mod bad_input;
+mod planted;
+mod programs;
+mod support;

@@ -1,0 +1,146 @@
+//! A warp's state. Its lanes move in paths, which split at branches and merge wherever they meet again.
+
+use super::Stop;
+use super::calls::{Frame, Stack};
+use super::copies::Copies;
+use crate::race::{Clock, Fences, Group, Time, WarpId};
+use crate::registers::{ALL_LANES, Lanes, Registers, WARP_SIZE, each_lane, first_lane};
+use crate::{Hazard, Kernel};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum State {
+    Running,
+    /// At an instruction that other lanes must reach too.
+    AwaitsWarp,
+    /// Counted at a barrier.
+    AwaitsBlock,
+}
+
+/// Lanes that are at the same instruction, by the same calls.
+#[derive(Clone)]
+pub(super) struct Path {
+    pub pc: usize,
+    pub lanes: Lanes,
+    pub state: State,
+    /// Empty in the kernel's own body.
+    pub frames: Vec<Frame>,
+}
+
+pub(super) struct Warp {
+    pub id: WarpId,
+    /// The lanes that the block has threads for.
+    pub launched: Lanes,
+    pub paths: Vec<Path>,
+    pub registers: Registers,
+    pub stacks: [Stack; WARP_SIZE],
+    pub clocks: [Clock; WARP_SIZE],
+    pub fences: [Fences; WARP_SIZE],
+    pub copies: Copies,
+    pub last_poll: usize,
+    /// The card's count of changes at the last poll, and the polls at that count.
+    polls: (u64, u32),
+}
+
+impl Warp {
+    pub fn new(id: WarpId, threads: usize, kernel: &Kernel) -> Self {
+        let launched = ALL_LANES >> (WARP_SIZE - threads);
+        Self {
+            id,
+            launched,
+            paths: vec![Path { pc: 0, lanes: launched, state: State::Running, frames: Vec::new() }],
+            registers: Registers::new(kernel.rows),
+            stacks: std::array::from_fn(|_| Stack::new(kernel.functions[0].frame_bytes)),
+            clocks: Default::default(),
+            fences: Default::default(),
+            copies: Copies::default(),
+            last_poll: 0,
+            polls: (0, 0),
+        }
+    }
+
+    pub fn can_run(&self) -> bool {
+        self.paths.iter().any(|path| path.state == State::Running)
+    }
+
+    /// The lanes that have not exited, while no path is taken out.
+    pub fn live(&self) -> Lanes {
+        self.paths.iter().fold(0, |lanes, path| lanes | path.lanes)
+    }
+
+    pub fn add(&mut self, path: Path) {
+        let same = |other: &&mut Path| {
+            (other.pc, other.state) == (path.pc, path.state) && other.frames == path.frames
+        };
+        match self.paths.iter_mut().find(same) {
+            Some(other) => other.lanes |= path.lanes,
+            None if path.lanes != 0 => self.paths.push(path),
+            None => {}
+        }
+    }
+
+    /// Lets waiting lanes go on with their next instruction.
+    pub fn resume(&mut self, lanes: Lanes) {
+        while let Some(index) =
+            self.paths.iter().position(|path| path.state != State::Running && path.lanes & lanes != 0)
+        {
+            let path = self.paths.swap_remove(index);
+            if path.lanes & !lanes != 0 {
+                self.paths.push(Path { lanes: path.lanes & !lanes, ..path.clone() });
+            }
+            self.add(Path { pc: path.pc + 1, lanes: path.lanes & lanes, state: State::Running, ..path });
+        }
+    }
+
+    /// All that `lanes` know, with their own accesses before `time`.
+    pub fn past(&self, lanes: Lanes, time: Time) -> Clock {
+        let (mut past, mut last) = (Clock::default(), &Clock::default());
+        for clock in each_lane(lanes).map(|lane| &self.clocks[lane]) {
+            if !clock.is(std::mem::replace(&mut last, clock)) {
+                past.join(clock);
+            }
+        }
+        if lanes == self.launched {
+            past.advance(Group::Warp(self.id), time);
+        } else {
+            each_lane(lanes).for_each(|lane| past.advance(Group::Thread(self.id, lane as u8), time));
+        }
+        past
+    }
+
+    /// Gives `lanes` a clock that includes each one's own.
+    pub fn adopt(&mut self, lanes: Lanes, clock: &Clock) {
+        each_lane(lanes).for_each(|lane| self.clocks[lane] = clock.clone());
+    }
+
+    /// Orders `lanes` after the previous kernel. Lanes that shared a clock still do.
+    pub fn follow_previous_kernel(&mut self, mut lanes: Lanes) {
+        while lanes != 0 {
+            let mut clock = self.clocks[first_lane(lanes)].clone();
+            let sharing = each_lane(lanes).filter(|&lane| self.clocks[lane].is(&clock));
+            let sharing = sharing.fold(0, |mask, lane| mask | 1 << lane);
+            clock.advance(Group::PreviousKernel, 1);
+            self.adopt(sharing, &clock);
+            lanes &= !sharing;
+        }
+    }
+
+    pub fn note_poll(&mut self, pc: usize, changes: u64) {
+        (self.last_poll, self.polls) = (pc, (changes, self.idle_polls(changes).saturating_add(1)));
+    }
+
+    /// The strong reads since memory last changed.
+    pub fn idle_polls(&self, changes: u64) -> u32 {
+        if self.polls.0 == changes { self.polls.1 } else { 0 }
+    }
+
+    pub fn stop(&self, path: &Path, hazard: Hazard, detail: String) -> Box<Stop> {
+        Box::new(Stop {
+            hazard,
+            warp: self.id,
+            lane: first_lane(path.lanes),
+            pc: path.pc,
+            buffer: None,
+            detail,
+        })
+    }
+}

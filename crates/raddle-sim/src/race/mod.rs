@@ -1,0 +1,13 @@
+//! Happens-before, as the PTX memory model defines it.
+//!
+//! Every access is stamped with the launch's logical time, which advances whenever threads synchronize. A
+//! thread's [`Clock`] says up to which time the accesses of others are ordered before it. Barriers join
+//! clocks, [`Releases`] carries them through memory, and a [`Shadow`] keeps the accesses to compare with.
+
+mod clock;
+mod releases;
+mod shadow;
+
+pub(crate) use clock::{Clock, Group, Time, WarpId};
+pub(crate) use releases::{Fences, Releases};
+pub(crate) use shadow::{Cell, Shadow, Stamp};
