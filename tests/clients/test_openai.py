@@ -14,7 +14,9 @@ QUESTION = "What is the capital of France?"
 CAPITAL = "The capital of France is"
 
 
-class City(pydantic.BaseModel, extra="forbid"):
+class City(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
     name: Literal["Paris", "Oslo"]
     is_capital: bool
 

@@ -13,7 +13,6 @@ use super::{Delta, Deltas};
 const HERMES_START: &str = "<tool_call>";
 const HERMES_END: &str = "</tool_call>";
 const MISTRAL_START: &str = "[TOOL_CALLS]";
-const MISTRAL_ARGUMENTS: &str = "[ARGS]";
 
 /// How a family writes tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +43,7 @@ impl ToolFormat {
         match self {
             Self::Hermes => &[HERMES_START, HERMES_END],
             Self::Llama3Json => &[],
-            Self::Mistral => &[MISTRAL_START, MISTRAL_ARGUMENTS],
+            Self::Mistral => &[MISTRAL_START, "[CALL_ID]", "[ARGS]"],
         }
     }
 
@@ -137,8 +136,9 @@ impl ToolParser {
     fn before_call(&mut self, mut lead: String, letter: char, out: &mut Deltas) {
         let is_mistral = self.format == ToolFormat::Mistral;
         if letter == '{' {
-            let reader = match lead.trim().trim_end_matches(MISTRAL_ARGUMENTS) {
-                "" | "[" => CallReader::of_call(),
+            // A name ends at the first tag after it.
+            let reader = match lead.split('[').next().unwrap_or_default() {
+                "" => CallReader::of_call(),
                 name => {
                     self.begin_call(name.into(), out);
                     CallReader::of_arguments()

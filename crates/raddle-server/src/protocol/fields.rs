@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use crate::ServedModel;
 use crate::error::{ApiError, Result};
@@ -139,7 +139,10 @@ impl Fields {
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let parsed = self.value(name).map(serde_json::from_value).transpose();
+        let Some(value) = self.value(name) else { return Ok(None) };
+        let number = as_number(&value);
+        let parsed = serde_json::from_value(value)
+            .or_else(|cause| number.and_then(|number| serde_json::from_value(number).ok()).ok_or(cause));
         parsed.map_err(|cause| self.error(name, format!("is not valid: {cause}")))
     }
 
@@ -187,6 +190,16 @@ impl Fields {
         }
         Ok(())
     }
+}
+
+/// The number in `"5"` or `5.0`. Data frames write whole numbers in these ways, and vLLM takes them.
+fn as_number(value: &Value) -> Option<Value> {
+    let number = match value {
+        Value::String(text) => text.parse::<Number>().ok()?,
+        other => other.as_number()?.clone(),
+    };
+    let whole = number.as_f64().filter(|&real| number.is_f64() && real == real as i64 as f64);
+    Some(whole.map_or(number.into(), |whole| (whole as i64).into()))
 }
 
 fn equals(value: &Value, json: &str) -> bool {

@@ -40,6 +40,7 @@ fn bad_chat_fields() {
         (json!({"top_k": -2}), "top_k"),
         (json!({"repetition_penalty": 0}), "repetition_penalty"),
         (json!({"n": 0}), "n"),
+        (json!({"n": 1.5}), "n"),
         (json!({"n": 129}), "n"),
         (json!({"max_tokens": -1}), "max_tokens"),
         (json!({"max_completion_tokens": 0}), "max_completion_tokens"),
@@ -103,6 +104,14 @@ fn nulls_neutral_values_and_unknown_fields_pass() {
         "user": "ada", "store": true, "some_gateway_tag": 1,
     });
     assert_eq!(Served::plain().post(CHAT, &merged(hello(), options)).ok()["object"], "chat.completion");
+}
+
+#[test]
+fn whole_numbers_may_have_a_point_or_quotes() {
+    let served = Served::plain();
+    let answer = served.post(CHAT, &merged(hello(), json!({"n": 2.0, "seed": "7", "top_p": "0.5"}))).ok();
+    assert_eq!(answer["choices"].as_array().unwrap().len(), 2);
+    assert_eq!(served.script.state().seen[0].seed, Some(7));
 }
 
 #[test]

@@ -94,7 +94,7 @@ fn mistral_calls() {
             r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "time", "arguments": {}}]"#,
             both.clone(),
         ),
-        (r#"[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]time[ARGS]{}"#, both),
+        (r#"[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]time[CALL_ID]a1[ARGS]{}"#, both),
         ("See [1] and [TOOL", said("See [1] and [TOOL", "stop")),
     ];
     check(MISTRAL, json!({"tools": tools()}), &cases);

@@ -48,6 +48,7 @@ impl Arguments {
             OrderChoice::Prefix => Order::Prefix,
             OrderChoice::Arrival => Order::Arrival,
         };
+        tracing::info!("checking and tokenizing {}", self.input_file.display());
         let bar = ProgressBar::no_length();
         bar.set_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} lines, {eta} left")?);
         let mut last_note = None::<Instant>;

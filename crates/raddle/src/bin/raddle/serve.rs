@@ -40,6 +40,10 @@ impl Arguments {
         let access = Access::new(self.api_key.as_deref(), &self.origins()?)?;
         let server = Server::bind(&self.host, self.port, access)?;
         let model = self.served.start()?;
+        // Each client takes a file descriptor, and the usual soft limit is 1,024.
+        if let Err(cause) = rlimit::increase_nofile_limit(u64::MAX) {
+            tracing::warn!("cannot raise the limit of open files, which caps the clients: {cause}");
+        }
 
         // The first signal lets open requests finish, and the second ends the process at once.
         let stop = Arc::new(AtomicBool::new(false));
