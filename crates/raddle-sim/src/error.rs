@@ -52,7 +52,7 @@ pub enum Hazard {
     BeforeWait,
     /// A non-coherent load of memory that may change while the kernel runs.
     NonCoherent,
-    /// An access to the destination of an asynchronous copy that nothing has waited for.
+    /// An access to the destination of an asynchronous copy, or a write to its source, before its wait.
     CopyInFlight,
     /// A barrier or a warp-wide instruction that only some of its threads execute.
     DivergentBarrier,

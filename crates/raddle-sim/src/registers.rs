@@ -66,6 +66,7 @@ pub(crate) struct Condition {
     pub negated: bool,
 }
 
+#[derive(Clone, PartialEq)]
 pub(crate) struct Registers(Vec<Row>);
 
 impl Registers {

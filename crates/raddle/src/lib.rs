@@ -16,7 +16,7 @@
 //!
 //! Notes, such as the device that was chosen, are [`tracing`] events.
 
-pub use raddle_core::{DType, DeviceChoice};
+pub use raddle_core::{Arch, DType, DeviceChoice};
 pub use raddle_engine::text::{Chat, Message};
 pub use raddle_engine::{
     Completion, Error, FinishReason, GenerateOptions, Llm, LoadOptions, Perplexity, Prompt, Result, Stream,

@@ -165,6 +165,31 @@ TEST(barrier_before_the_copies_wait) {
     data[TID] = vectors[TID ^ 32].y;  // barrier_before_the_copies_wait
 }
 
+TEST(overwrites_the_source_of_a_copy) {
+    __shared__ int4 vectors[THREADS];
+    copy_async(shared_address(&vectors[TID]), data + TID / 2 * 4, true);
+    commit_copies();
+    if (mode) wait_for_copies<0>();
+    __syncthreads();
+    data[TID] = 1;  // overwrites_the_source_of_a_copy
+    wait_for_copies<0>();
+}
+
+// The first block knows that the second has counted itself, but not that the third has.
+TEST(resets_a_counter_too_soon) {
+    if (TID > 0) return;
+    if (blockIdx.x == 2) while (!relaxed(data[1])) {}
+    if (blockIdx.x > 0) {
+        atomicAdd(data, 1);  // resets_a_counter_too_soon
+        return;
+    }
+    while (!relaxed(data[0])) {}
+    relaxed(data[1]) = 1;
+    if (mode) while (relaxed(data[0]) < 2) {}
+    __threadfence();
+    data[0] = 0;  // resets_a_counter_too_soon
+}
+
 TEST(barrier_of_some_lanes) {
     if (TID < 48 + 16 * mode) __syncthreads();  // barrier_of_some_lanes
     data[TID] = 1;

@@ -70,6 +70,8 @@ planted! {
     non_coherent_own_write: NonCoherent, Some("data"), None;
     waits_for_too_few_copies: CopyInFlight, Some("stages"), None;
     barrier_before_the_copies_wait: CopyInFlight, Some("vectors"), None;
+    overwrites_the_source_of_a_copy: CopyInFlight, Some("data"), None;
+    resets_a_counter_too_soon: GlobalRace, Some("data"), Some(0), blocks = 3;
     barrier_of_some_lanes: DivergentBarrier, None, None;
     barriers_in_two_branches: DivergentBarrier, None, None;
     product_of_half_a_warp: DivergentBarrier, None, None;

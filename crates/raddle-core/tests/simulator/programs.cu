@@ -81,7 +81,7 @@ TEST(chained_scan) {
     release_gpu(data + 100 + blockIdx.x, 1);
 }
 
-// The block that arrives last reads what all threads of the others wrote.
+// The block that arrives last reads what all threads of the others wrote, and resets the counter.
 TEST(last_block_sums) {
     fresh[blockIdx.x * THREADS + TID] = input[blockIdx.x * THREADS + TID];
     __syncthreads();
@@ -92,6 +92,7 @@ TEST(last_block_sums) {
         __threadfence();
     }
     if (!__syncthreads_or(last)) return;
+    if (TID == 1) data[THREADS] = 0;
     for (int block = 0; block < gridDim.x; ++block) data[TID] += fresh[block * THREADS + TID];
 }
 
@@ -129,6 +130,13 @@ TEST(tile_product) {
     Accumulator sums = {};
     multiply_add<bf16>(sums, tile.load_a(0, 0), tile.load_b(0, 0).half[warp_index()]);
     for (int i = 0; i < 4; ++i) data[Accumulator::row(i) * 16 + warp_index() * 8 + Accumulator::column(i)] = sums.at[i];
+}
+
+// Many volatile reads with no write between them, which are no wait.
+TEST(long_search) {
+    int sum = 0;
+    if (TID == 0) for (int i = 0; i < 30000; ++i) sum += relaxed(data[1]) + 1;
+    if (TID == 0) data[0] = sum;
 }
 
 // Words `mode` apart, in global and in shared memory.

@@ -89,6 +89,11 @@ fn copies_feed_a_matrix_product() {
 }
 
 #[test]
+fn reading_the_same_word_for_long_is_no_deadlock() {
+    expect("long_search", 1, 1, |_| 30_000);
+}
+
+#[test]
 fn sectors_and_bank_conflicts_are_counted_by_line() {
     let kernel = load("strides");
     // For each of the two warps: sectors, conflicts among words, and conflicts among vectors in four passes.

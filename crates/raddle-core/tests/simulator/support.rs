@@ -4,6 +4,7 @@ use raddle_sim::{Buffer, Kernel, Launch, LineTraffic, Memory, Result, Settings};
 
 pub const PLANTED: Source = Source { name: "planted.cu", text: include_str!("planted.cu") };
 pub const PROGRAMS: Source = Source { name: "programs.cu", text: include_str!("programs.cu") };
+pub const HEADERS: &[Source] = &[Source { name: "test.cuh", text: include_str!("test.cuh") }];
 
 /// The length of each buffer.
 pub const WORDS: usize = 1024;
@@ -13,13 +14,12 @@ const MARGIN: usize = 64;
 const MARGIN_WORD: i32 = 0x5a5a_5a5a;
 
 pub fn ptx(source: Source, entry: &'static str) -> String {
-    const HEADERS: &[Source] = &[Source { name: "test.cuh", text: include_str!("test.cuh") }];
     let kernel = raddle_core::Launch::new(source, entry, [1; 3], THREADS).headers(HEADERS).kernel;
     let compiled = Compiler::find(None).unwrap().compile_to_ptx(&[kernel], Simulator::PROFILES[0]);
     compiled.unwrap_or_else(|error| panic!("{error}")).remove(0)
 }
 
-/// The line of `source` that ends in a comment of just `marker`.
+/// The lines of `source` that end in a comment of just `marker`.
 pub fn marked_lines(source: &Source, marker: &str) -> Vec<u32> {
     let lines = source.text.lines().zip(1..).filter(|(text, _)| text.ends_with(&format!("// {marker}")));
     lines.map(|(_, number)| number).collect()

@@ -180,8 +180,8 @@ impl<'a> Symbols<'a> {
 
     pub fn declare(&mut self, variable: &'a Variable<'a>) -> Decoded<()> {
         match variable.space {
-            StateSpace::Register => drop(self.scope().registers.insert(variable.name, variable)),
-            StateSpace::Parameter | StateSpace::Local => drop(self.place_in_frame(variable)?),
+            StateSpace::Register => _ = self.scope().registers.insert(variable.name, variable),
+            StateSpace::Parameter | StateSpace::Local => _ = self.place_in_frame(variable)?,
             StateSpace::Shared | StateSpace::Global | StateSpace::Constant => {
                 let symbol = self.place_variable(variable)?;
                 self.scope().symbols.insert(variable.name, symbol);

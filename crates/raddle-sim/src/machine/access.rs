@@ -3,10 +3,10 @@
 use super::instructions::Bytes;
 use super::turn::Turn;
 use super::{Outcome, Stop};
-use crate::code::{Access, Address, Op, Scope, Space, Window};
+use crate::Hazard;
+use crate::code::{Access, AccessKind, Address, Space, Window};
 use crate::memory::{GRANULE, Storage, byte_mask};
-use crate::race::{Cell, Group, Stamp};
-use crate::{Hazard, Kernel};
+use crate::race::{Attempt, Conflict, Group, Intent, Stamp};
 
 #[derive(Clone, Copy)]
 pub(super) enum Place {
@@ -26,23 +26,6 @@ pub(super) struct Target {
     size: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Intent {
-    Read,
-    Write,
-    /// A read and a write in one.
-    Update,
-    /// The write of an asynchronous copy.
-    Copy,
-}
-
-/// An earlier access that this one may not follow.
-struct Conflict {
-    hazard: Hazard,
-    earlier: Stamp,
-    wrote: bool,
-}
-
 impl Turn<'_, '_> {
     #[inline(always)]
     pub(super) fn read(
@@ -58,15 +41,9 @@ impl Turn<'_, '_> {
     }
 
     #[inline(always)]
-    pub(super) fn write(
-        &mut self,
-        access: &Access,
-        lane: usize,
-        intent: Intent,
-        bytes: &Bytes,
-    ) -> Outcome<Target> {
+    pub(super) fn write(&mut self, access: &Access, lane: usize, bytes: &Bytes) -> Outcome<Target> {
         let target = self.locate(access.address, lane, access.size, access.size)?;
-        self.judge(target, access, lane, intent)?;
+        self.judge(target, access, lane, Intent::Write)?;
         self.deposit(target, lane, bytes);
         Ok(target)
     }
@@ -185,39 +162,13 @@ impl Turn<'_, '_> {
             }
         };
 
-        let time = if intent == Intent::Copy { Stamp::IN_FLIGHT } else { self.card.now };
-        let own = Stamp { warp: self.warp.id, lanes: 1 << lane, time, pc: self.pc as u32 };
-        let (kernel, scope) = (self.card.kernel, access.order.scope);
-        let compare = |earlier: &Stamp, wrote: bool| {
-            let others = if earlier.warp == own.warp { earlier.lanes & !own.lanes } else { earlier.lanes };
-            let (hazard, lanes) = if earlier.time == Stamp::IN_FLIGHT {
-                (Hazard::CopyInFlight, earlier.lanes)
-            } else if access.non_coherent {
-                (Hazard::NonCoherent, earlier.lanes)
-            } else if others == 0 || scope.is_some_and(|scope| both_strong(kernel, earlier, &own, scope)) {
-                return Ok(());
-            } else {
-                let Some(lane) = clock.unordered(earlier.warp, others, earlier.time) else { return Ok(()) };
-                (race, 1 << lane)
-            };
-            Err(Conflict { hazard, earlier: Stamp { lanes, ..*earlier }, wrote })
-        };
-        let overwrites = writes && scope.is_none();
-        let outcome = shadow.visit(target.offset, target.size, overwrites, |cell: &mut Cell| {
-            let unsettled = |earlier: &&Stamp| earlier.time >= settled;
-            cell.writes.all().iter().filter(unsettled).try_for_each(|earlier| compare(earlier, true))?;
-            if !writes {
-                cell.reads.add(own, settled);
-                return Ok(());
-            }
-            cell.reads.all().iter().filter(unsettled).try_for_each(|earlier| compare(earlier, false))?;
-            if overwrites {
-                cell.reads.clear();
-                cell.writes.clear();
-            }
-            cell.writes.add(own, settled);
-            Ok(())
-        });
+        let time =
+            if matches!(access.kind, AccessKind::Copy { .. }) { Stamp::IN_FLIGHT } else { self.card.now };
+        let stamp = Stamp { warp: self.warp.id, lanes: 1 << lane, time, pc: self.pc as u32 };
+        let (kernel, scope, non_coherent) = (self.card.kernel, access.order.scope, access.non_coherent);
+        let attempt = Attempt { kernel, stamp, clock, intent, scope, non_coherent, race, settled };
+        let outcome =
+            shadow.visit(target.offset, target.size, attempt.overwrites(), |cell| attempt.enter(cell));
         outcome.map_err(|conflict| self.stop_for(conflict, target, lane, verb))
     }
 
@@ -327,13 +278,6 @@ impl Turn<'_, '_> {
         );
         Box::new(Stop { buffer: Some(name.into()), ..*self.stop(hazard, lane, detail) })
     }
-}
-
-/// Whether two accesses are atomic with respect to each other: both strong, and each in the other's scope.
-fn both_strong(kernel: &Kernel, earlier: &Stamp, own: &Stamp, scope: Scope) -> bool {
-    let Op::Memory(access) = &kernel.instructions[earlier.pc as usize].op else { return false };
-    let reaches = |scope| scope == Scope::Device || earlier.warp.block() == own.warp.block();
-    reaches(scope) && access.order.scope.is_some_and(reaches)
 }
 
 /// Stores the first `N` bytes, and says whether that changed any.

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use super::Outcome;
-use super::access::{Intent, Place, Target};
+use super::access::{Place, Target};
 use super::turn::Turn;
 use crate::Hazard;
 use crate::code::{Access, Address, CopyExtent};
@@ -15,8 +15,15 @@ use crate::registers::{Lanes, WARP_SIZE, each_lane};
 struct Flight {
     lanes: Lanes,
     size: usize,
-    /// For each lane, the number of its group, and the shared variable and offset that it writes.
-    copies: [(u32, u16, u32); WARP_SIZE],
+    pc: usize,
+    copies: [LaneCopy; WARP_SIZE],
+}
+
+#[derive(Clone, Copy, Default)]
+struct LaneCopy {
+    group: u32,
+    /// The source, if anything is read, and the destination.
+    ends: [Option<Target>; 2],
 }
 
 #[derive(Default)]
@@ -40,7 +47,7 @@ impl Turn<'_, '_> {
         lanes: Lanes,
     ) -> Outcome {
         let size = access.size;
-        let mut flight = Flight { lanes, size, copies: Default::default() };
+        let mut flight = Flight { lanes, size, pc: self.pc, copies: Default::default() };
         for lane in each_lane(lanes) {
             let read = match extent {
                 CopyExtent::Bytes(count) => self.warp.registers.row(count.low)[lane] as usize,
@@ -55,21 +62,20 @@ impl Turn<'_, '_> {
                     format!("reads {read} bytes for a copy of {size}"),
                 ));
             }
-            let mut bytes = [0; GRANULE];
+            let (mut bytes, mut origin) = ([0; GRANULE], None);
             if read == size {
-                bytes = self.read(source, access, lane, size)?.0;
+                let (whole, target) = self.read(source, access, lane, size)?;
+                (bytes, origin) = (whole, Some(target));
             } else if read > 0 {
                 // Only the start must be aligned, and only the bytes that are read need exist.
-                self.locate(source, lane, read, size)?;
+                origin = Some(self.locate(source, lane, read, size)?);
                 for (index, byte) in bytes[..read].iter_mut().enumerate() {
                     let address = Address { offset: source.offset.wrapping_add(index as u64), ..source };
                     *byte = self.read(address, access, lane, 1)?.0[0];
                 }
             }
-            let target = self.write(access, lane, Intent::Copy, &bytes)?;
-            if let Target { place: Place::Shared(variable), offset, .. } = target {
-                flight.copies[lane] = (self.warp.copies.committed[lane], variable as u16, offset as u32);
-            }
+            let ends = [origin, Some(self.write(access, lane, &bytes)?)];
+            flight.copies[lane] = LaneCopy { group: self.warp.copies.committed[lane], ends };
         }
         self.warp.copies.flights.push(flight);
         Ok(())
@@ -80,18 +86,26 @@ impl Turn<'_, '_> {
         let (Copies { flights, committed }, now) = (&mut self.warp.copies, self.card.now);
         for flight in flights.iter_mut() {
             for lane in each_lane(flight.lanes & lanes) {
-                let (group, variable, offset) = flight.copies[lane];
+                let LaneCopy { group, ends } = flight.copies[lane];
                 if pending.is_some_and(|pending| committed[lane] - group <= pending) {
                     continue;
                 }
                 flight.lanes &= !(1 << lane);
-                let (_, shadow) = &mut self.block.shared[usize::from(variable)];
-                let Ok(()) = shadow.visit::<Infallible>(offset as usize, flight.size, false, |cell| {
-                    let in_flight =
-                        cell.writes.all().iter_mut().filter(|write| write.time == Stamp::IN_FLIGHT);
-                    in_flight.for_each(|write| write.time = now);
-                    Ok(())
-                });
+                let landed = Stamp { warp: self.warp.id, lanes: 1 << lane, time: now, pc: flight.pc as u32 };
+                for Target { place, offset, .. } in ends.into_iter().flatten() {
+                    let shadow = match place {
+                        Place::Shared(index) => &mut self.block.shared[index].1,
+                        Place::Global(index) if self.card.global.regions[index].buffer.writable => {
+                            &mut self.card.global.regions[index].shadow
+                        }
+                        _ => continue,
+                    };
+                    let Ok(()) = shadow.visit::<Infallible>(offset, flight.size, false, |cell| {
+                        cell.reads.land(landed);
+                        cell.writes.land(landed);
+                        Ok(())
+                    });
+                }
             }
         }
         flights.retain(|flight| flight.lanes != 0);

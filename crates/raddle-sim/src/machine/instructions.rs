@@ -3,10 +3,12 @@
 use std::array::from_fn;
 
 use super::Outcome;
-use super::access::{Intent, Place, Target};
+use super::access::{Place, Target};
 use super::turn::Turn;
+use crate::Hazard;
 use crate::code::{Access, AccessKind, Space, Update};
 use crate::memory::GRANULE;
+use crate::race::Intent;
 use crate::registers::{Lanes, Register, Row, WARP_SIZE, each_lane, first_lane};
 use crate::types::Type;
 
@@ -32,7 +34,7 @@ impl Turn<'_, '_> {
             AccessKind::Copy { source, extent } => self.start_copies(access, *source, *extent, lanes)?,
         }
         if access.order.scope.is_some() && !matches!(access.kind, AccessKind::Store(..)) {
-            self.warp.note_poll(self.pc, self.card.changes);
+            self.warp.polls.note(self.pc, self.card.changes, &self.warp.registers);
             // Blocks that talk to each other do it here, so this is where their order matters.
             if self.card.random.bool() {
                 self.left = 0;
@@ -69,7 +71,7 @@ impl Turn<'_, '_> {
                 values.iter().rev().map(|&value| unsigned.extend(self.warp.registers.get(value, lane)));
             let bytes =
                 elements.fold(0, |bytes, element| bytes << ty.bits() | u128::from(element)).to_le_bytes();
-            let target = self.write(access, lane, Intent::Write, &bytes)?;
+            let target = self.write(access, lane, &bytes)?;
             self.card.releases.overwrite(self.location(target));
             self.publish(target, access, lane);
         }
@@ -113,7 +115,7 @@ impl Turn<'_, '_> {
             (*row, target) = self.read(access.address, access, lane, GRANULE)?;
             if !matches!(target.place, Place::Shared(_)) {
                 return Err(self.stop(
-                    crate::Hazard::Trap,
+                    Hazard::Trap,
                     lane,
                     "loads a matrix from outside shared memory".into(),
                 ));
@@ -150,7 +152,8 @@ impl Turn<'_, '_> {
     #[inline]
     fn publish(&mut self, target: Target, access: &Access, lane: usize) {
         if let Some(scope) = access.order.scope {
-            let past = access.order.release.then(|| self.warp.past(1 << lane, self.card.tick()));
+            let time = self.card.tick();
+            let past = access.order.release.then(|| self.warp.past(1 << lane, time));
             self.card.releases.write(
                 self.location(target),
                 self.warp.id.block(),

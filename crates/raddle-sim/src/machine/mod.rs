@@ -7,6 +7,7 @@ mod collective;
 mod copies;
 mod global;
 mod instructions;
+mod polls;
 mod turn;
 mod warp;
 
@@ -25,8 +26,6 @@ use crate::{Error, Finding, Hazard, Kernel, Launch, LineTraffic, Result, Setting
 
 /// The fewest threads that a multiprocessor of any supported card holds.
 const SM_THREADS: usize = 1536;
-/// A warp that has polled memory this often, with nothing written meanwhile, is taken to be waiting.
-const IDLE_POLLS: u32 = 10_000;
 
 /// A finding, before it is put in the user's terms.
 struct Stop {
@@ -143,7 +142,7 @@ impl Card<'_> {
         Ok(())
     }
 
-    /// A warp that can run, unless all that can are only polling.
+    /// A warp that can run, unless all that can only spin.
     fn pick(&mut self, residents: &[Resident]) -> Option<(usize, usize)> {
         let warps = residents[0].warps.len();
         let count = residents.len() * warps;
@@ -152,7 +151,7 @@ impl Card<'_> {
         let mut running = places.filter(|&(slot, index)| residents[slot].warps[index].can_run());
         let chosen = running.clone().next()?;
         running
-            .any(|(slot, index)| residents[slot].warps[index].idle_polls(self.changes) < IDLE_POLLS)
+            .any(|(slot, index)| !residents[slot].warps[index].polls.is_spinning(self.changes))
             .then_some(chosen)
     }
 
@@ -164,10 +163,10 @@ impl Card<'_> {
         let (hazard, detail) = match (path.state, &self.kernel.instructions[path.pc].op) {
             (State::Running, _) => {
                 let detail = format!(
-                    "polls memory that no running thread writes, while {unstarted} blocks wait for room"
+                    "polls memory that no running thread writes; blocks with no room to start: {unstarted}"
                 );
                 let mut stop = warp.stop(path, Hazard::Deadlock, detail);
-                stop.pc = warp.last_poll;
+                stop.pc = warp.polls.pc;
                 return stop;
             }
             (State::AwaitsBlock, _) => (Hazard::Deadlock, "waits at a barrier that too few threads reach"),

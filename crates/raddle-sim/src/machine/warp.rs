@@ -3,6 +3,7 @@
 use super::Stop;
 use super::calls::{Frame, Stack};
 use super::copies::Copies;
+use super::polls::Polls;
 use crate::race::{Clock, Fences, Group, Time, WarpId};
 use crate::registers::{ALL_LANES, Lanes, Registers, WARP_SIZE, each_lane, first_lane};
 use crate::{Hazard, Kernel};
@@ -36,9 +37,7 @@ pub(super) struct Warp {
     pub clocks: [Clock; WARP_SIZE],
     pub fences: [Fences; WARP_SIZE],
     pub copies: Copies,
-    pub last_poll: usize,
-    /// The card's count of changes at the last poll, and the polls at that count.
-    polls: (u64, u32),
+    pub polls: Polls,
 }
 
 impl Warp {
@@ -53,8 +52,7 @@ impl Warp {
             clocks: Default::default(),
             fences: Default::default(),
             copies: Copies::default(),
-            last_poll: 0,
-            polls: (0, 0),
+            polls: Polls::default(),
         }
     }
 
@@ -122,15 +120,6 @@ impl Warp {
             self.adopt(sharing, &clock);
             lanes &= !sharing;
         }
-    }
-
-    pub fn note_poll(&mut self, pc: usize, changes: u64) {
-        (self.last_poll, self.polls) = (pc, (changes, self.idle_polls(changes).saturating_add(1)));
-    }
-
-    /// The strong reads since memory last changed.
-    pub fn idle_polls(&self, changes: u64) -> u32 {
-        if self.polls.0 == changes { self.polls.1 } else { 0 }
     }
 
     pub fn stop(&self, path: &Path, hazard: Hazard, detail: String) -> Box<Stop> {

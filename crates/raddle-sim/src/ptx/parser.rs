@@ -26,7 +26,7 @@ pub(crate) fn parse(text: &str) -> Result<Module<'_>> {
 struct Parser<'a> {
     tokens: Lexer<'a>,
     module: Module<'a>,
-    /// The last place at each file, line and column, which is the one that `inlined_at` means.
+    /// The function's last place at each file, line and column, which is the one that `inlined_at` means.
     latest: HashMap<[u32; 3], usize>,
 }
 
@@ -92,6 +92,7 @@ impl<'a> Parser<'a> {
             }
         }
         self.tokens.expect("{")?;
+        self.latest = HashMap::new();
         self.body(&mut function)?;
         match self.module.functions.insert(name, function) {
             Some(_) => Err(Error::ptx(self.tokens.line(), format!("`{name}` is defined twice"))),
@@ -180,14 +181,22 @@ impl<'a> Parser<'a> {
         while self.tokens.accept(",")? {
             if self.tokens.accept("inlined_at")? {
                 let caller = self.position()?;
-                inlined_at =
-                    Some(self.latest.get(&caller).copied().unwrap_or_else(|| self.add_place(caller, None)));
+                inlined_at = Some(self.known_place(caller));
             } else {
                 self.tokens.expect("function_name")?;
                 self.scalar()?;
             }
         }
-        Ok((position[1] != 0).then(|| self.add_place(position, inlined_at)))
+        Ok(match inlined_at {
+            _ if position[1] == 0 => None,
+            Some(_) => Some(self.add_place(position, inlined_at)),
+            // After made-up code, the compiler goes back to an inlined line without repeating its caller.
+            None => Some(self.known_place(position)),
+        })
+    }
+
+    fn known_place(&mut self, position: [u32; 3]) -> usize {
+        self.latest.get(&position).copied().unwrap_or_else(|| self.add_place(position, None))
     }
 
     fn position(&mut self) -> Result<[u32; 3]> {

@@ -4,10 +4,12 @@
 //! thread's [`Clock`] says up to which time the accesses of others are ordered before it. Barriers join
 //! clocks, [`Releases`] carries them through memory, and a [`Shadow`] keeps the accesses to compare with.
 
+mod attempt;
 mod clock;
 mod releases;
 mod shadow;
 
+pub(crate) use attempt::{Attempt, Conflict, Intent};
 pub(crate) use clock::{Clock, Group, Time, WarpId};
 pub(crate) use releases::{Fences, Releases};
 pub(crate) use shadow::{Cell, Shadow, Stamp};

@@ -32,8 +32,29 @@ pub(crate) struct Stamps(SmallVec<[Stamp; 1]>);
 
 impl Stamps {
     #[inline]
-    pub fn all(&mut self) -> &mut [Stamp] {
-        &mut self.0
+    pub fn all(&self) -> &[Stamp] {
+        &self.0
+    }
+
+    pub fn retain(&mut self, mut keeps: impl FnMut(&Stamp) -> bool) {
+        self.0.retain(|stamp| keeps(stamp));
+    }
+
+    /// Turns a lane's access that was in flight into the finished one `landed`.
+    #[inline]
+    pub fn land(&mut self, landed: Stamp) {
+        let is_it = |stamp: &Stamp| {
+            (stamp.warp, stamp.pc, stamp.time) == (landed.warp, landed.pc, Stamp::IN_FLIGHT)
+                && stamp.lanes & landed.lanes != 0
+        };
+        match self.0.iter_mut().find(|stamp| is_it(stamp)) {
+            Some(stamp) if stamp.lanes == landed.lanes => *stamp = landed,
+            Some(stamp) => {
+                stamp.lanes &= !landed.lanes;
+                self.add(landed, 0);
+            }
+            None => {}
+        }
     }
 
     #[inline]

@@ -6,5 +6,6 @@ mod batch;
 mod commands;
 mod operators;
 mod serve;
+mod simulator;
 mod support;
 mod transformers;

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::support::{fixture, greedy, load, read_json};
 
-const SEEDED: [&str; 6] = ["llama", "llama-bias", "llama-head256", "mistral", "qwen2", "qwen3"];
+pub const SEEDED: [&str; 6] = ["llama", "llama-bias", "llama-head256", "mistral", "qwen2", "qwen3"];
 
 #[derive(Deserialize)]
 struct Expected {

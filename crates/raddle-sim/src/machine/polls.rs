@@ -1,0 +1,35 @@
+//! Tells a warp that spins on memory from one that only reads much of it.
+
+use crate::registers::Registers;
+
+/// The strong reads between two looks at a warp's registers.
+const PERIOD: u32 = 5040;
+
+#[derive(Default)]
+pub(super) struct Polls {
+    /// The instruction of the latest.
+    pub pc: usize,
+    /// The card's count of changes to memory. All else starts anew when that moves.
+    changes: u64,
+    count: u32,
+    earlier: Option<Registers>,
+    repeats: bool,
+}
+
+impl Polls {
+    pub fn note(&mut self, pc: usize, changes: u64, registers: &Registers) {
+        if changes != self.changes {
+            *self = Self { changes, ..Self::default() };
+        }
+        (self.pc, self.count) = (pc, (self.count + 1) % PERIOD);
+        if self.count == 0 {
+            self.repeats = self.earlier.as_ref() == Some(registers);
+            self.earlier = Some(registers.clone());
+        }
+    }
+
+    /// Whether the warp has come back to the same state, and will again until memory changes.
+    pub fn is_spinning(&self, changes: u64) -> bool {
+        self.repeats && changes == self.changes
+    }
+}
