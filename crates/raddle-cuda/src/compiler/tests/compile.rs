@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use super::assert_error;
 use crate::compiler::cache::{Cache, Key};
+use crate::compiler::nvrtc::Format;
 use crate::compiler::{Arch, Compiler, Kernel, Source};
 
 const AMPERE: Arch = Arch { major: 8, minor: 0 };
@@ -71,14 +72,27 @@ fn a_cached_kernel_is_not_compiled_again() {
 #[test]
 fn the_key_covers_every_input() {
     let (compiler, _cache) = compiler();
-    let key = |kernel, arch| Key::new("build", &compiler.program(&kernel, arch));
+    let key = |kernel, arch| Key::new("build", &compiler.program(&kernel, arch, Format::Cubin));
     let headers = &[Source { name: "offset.cuh", text: "constexpr int offset = 2;" }];
     let base = key(fill("1"), AMPERE);
     assert_ne!(base, key(fill("2"), AMPERE));
     assert_ne!(base, key(fill("1"), Arch { major: 8, minor: 9 }));
     assert_ne!(base, key(Kernel { headers, ..fill("1") }, AMPERE));
     assert_ne!(base, key(Kernel { source: Source { text: "", ..FILL }, ..fill("1") }, AMPERE));
-    assert_ne!(base, Key::new("another build", &compiler.program(&fill("1"), AMPERE)));
+    assert_ne!(base, Key::new("another build", &compiler.program(&fill("1"), AMPERE, Format::Cubin)));
+    assert_ne!(base, Key::new("build", &compiler.program(&fill("1"), AMPERE, Format::Ptx)));
+}
+
+#[test]
+fn ptx_is_text_with_source_lines() {
+    let (compiler, _cache) = compiler();
+    let ptx = compiler.compile_to_ptx(&[fill("1")], AMPERE).unwrap().remove(0);
+    assert!(
+        [".target sm_80", ".entry fill(", ".loc", "fill.cu"].iter().all(|part| ptx.contains(part)),
+        "{ptx}"
+    );
+    assert!(!ptx.contains('\0'));
+    assert!(compiler.compile_to_ptx(&[Kernel { entry: "fil", ..fill("1") }], AMPERE).is_err());
 }
 
 #[test]
