@@ -40,6 +40,10 @@ fn an_error_names_its_line_and_its_cause() {
         ("/* open", "does not end"),
         (".shared .b8 huge[99999999999][99999999999];", "passes the limit"),
         (".local .b8 deep[1000000];", "within 64 KiB"),
+        (
+            &format!("a: t: .branchtargets a{}; {}", ",a".repeat(999), "brx.idx %r0, t;".repeat(101)),
+            "100000 targets",
+        ),
         (&"{".repeat(100_000), "nested too deeply"),
     ] {
         let (line, message) = refusal(&kernel_with(body));

@@ -132,6 +132,13 @@ TEST(tile_product) {
     for (int i = 0; i < 4; ++i) data[Accumulator::row(i) * 16 + warp_index() * 8 + Accumulator::column(i)] = sums.at[i];
 }
 
+TEST(branch_table) {
+    asm("{ table: .branchtargets one, two, end; mov.b32 %0, 0; brx.idx %1, table;"
+        "one: add.s32 %0, %0, 1; two: add.s32 %0, %0, 2; end: }"
+        : "=&r"(data[TID])
+        : "r"(TID % 3));
+}
+
 // Many volatile reads with no write between them, which are no wait.
 TEST(long_search) {
     int sum = 0;

@@ -47,6 +47,11 @@ fn lanes_loop_and_switch_apart() {
 }
 
 #[test]
+fn lanes_take_their_own_entries_of_a_branch_table() {
+    expect("branch_table", 1, THREADS, |thread| [3, 2, 0][thread as usize % 3]);
+}
+
+#[test]
 fn lanes_meet_at_different_shuffles() {
     expect(
         "diverged_shuffles",

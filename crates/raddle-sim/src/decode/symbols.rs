@@ -16,6 +16,7 @@ use crate::{Buffer, Error, Kernel, Memory, Result};
 const MOST_PARAMETER_BYTES: usize = 32 << 10;
 const MOST_FRAME_BYTES: usize = 64 << 10;
 const MOST_VARIABLE_BYTES: usize = 256 << 20;
+const MOST_BRANCH_TARGETS: usize = 100_000;
 
 #[derive(Clone)]
 pub(super) enum Symbol {
@@ -52,6 +53,7 @@ pub(super) struct Symbols<'a> {
     functions: Vec<&'a ptx::Function<'a>>,
     uninitialized: VecDeque<(&'a Variable<'a>, Memory)>,
     variable_bytes: usize,
+    branch_targets: usize,
     scopes: Vec<Scope<'a>>,
     opened_scopes: usize,
     labels: HashMap<(usize, &'a str), Label<'a>>,
@@ -67,6 +69,7 @@ impl<'a> Symbols<'a> {
             functions: vec![entry],
             uninitialized: VecDeque::new(),
             variable_bytes: 0,
+            branch_targets: 0,
             scopes: Vec::new(),
             opened_scopes: 0,
             labels: HashMap::new(),
@@ -155,13 +158,17 @@ impl<'a> Symbols<'a> {
         }
     }
 
-    pub fn targets(&self, operand: &Operand<'a>) -> Decoded<Vec<usize>> {
-        match self.label(operand)? {
-            Label::Table(targets) if targets.len() <= 1024 => {
-                targets.iter().map(|to| self.target(to)).collect()
-            }
-            _ => malformed("expected the label of at most 1024 `.branchtargets`"),
+    pub fn targets(&mut self, operand: &Operand<'a>) -> Decoded<Vec<usize>> {
+        let Label::Table(targets) = self.label(operand)? else {
+            return malformed("expected the label of `.branchtargets`");
+        };
+        self.branch_targets += targets.len();
+        if self.branch_targets > MOST_BRANCH_TARGETS {
+            return malformed(format!(
+                "a kernel's branch tables may have {MOST_BRANCH_TARGETS} targets in all"
+            ));
         }
+        targets.iter().map(|to| self.target(to)).collect()
     }
 
     fn parameter(&mut self, variable: &'a Variable<'a>, is_result: bool) -> Decoded<()> {
