@@ -77,10 +77,16 @@ impl Tokenizer {
 
     /// The ids of a rendered chat. Its only special tokens are those that the template writes.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.token_ids(&self.render_chat(chat)?, false)
+        self.token_ids(&self.chat_prompt(chat)?, false)
     }
 
-    /// The prompt that the model's template makes of a chat.
+    /// As [`Tokenizer::render_chat`], but a template that never reads the messages is an error.
+    pub fn chat_prompt(&self, chat: &Chat) -> Result<String> {
+        let prompt = self.render_chat(chat)?;
+        self.templates.check_reads(chat).map(|()| prompt)
+    }
+
+    /// What the model's template makes of a chat.
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
         self.templates.render(chat, &self.named_tokens)
     }

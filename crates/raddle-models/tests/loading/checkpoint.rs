@@ -161,8 +161,9 @@ fn a_missing_misshapen_or_quantized_tensor_is_named() {
 
 #[test]
 fn weights_in_another_format_are_named() {
-    for name in ["pytorch_model.bin", "model-q4.gguf", "model-00001-of-00002.safetensors"] {
+    for name in ["pytorch_model.bin", "model-q4.gguf", "other.safetensors"] {
         assert_says(read(&[(name, vec![1])], "a"), &[&format!("has {name}"), INDEX]);
     }
+    assert_says(read(&[("model-00001-of-00002.safetensors", vec![1])], "a"), &[INDEX, "is missing"]);
     assert_says(read(&[("config.json", vec![1])], "a"), &["has no weights"]);
 }

@@ -130,7 +130,7 @@ pub(super) fn render(tokenizer: &Tokenizer, mut chat: Chat, turns: &[Turn]) -> R
     let absent_content = if tests_for_null { Value::Null } else { "".into() };
     let mut attempt = |parse_arguments| {
         chat.messages = turns.iter().map(|turn| turn.message(&absent_content, parse_arguments)).collect();
-        tokenizer.render_chat(&chat)
+        tokenizer.chat_prompt(&chat)
     };
     // Most templates need a call's arguments as an object. DeepSeek's fail on anything but a string.
     Ok(match attempt(true) {

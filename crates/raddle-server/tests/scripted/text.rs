@@ -35,7 +35,7 @@ fn words_keep_their_spaces() {
     let pipeline = json!({"added_tokens": [], "pre_tokenizer": spaces, "decoder": spaces, "model": words});
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tokenizer.json"), pipeline.to_string()).unwrap();
-    fs::write(folder.path().join("chat_template.jinja"), "Hello").unwrap();
+    fs::write(folder.path().join("chat_template.jinja"), "{{ 'Hello' if messages }}").unwrap();
     let served = Served::with(Tokenizer::load(folder.path()).unwrap(), Access::default());
     served.script.will([0, 1].map(Step::Token));
 

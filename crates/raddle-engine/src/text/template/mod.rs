@@ -50,12 +50,18 @@ impl Templates {
         if chat.messages.is_empty() {
             return Err(TextError::EmptyChat);
         }
-        if !template.mentions("messages") {
-            let reason =
-                format!("{} never reads `messages`, so it is cut short or is no template", template.name());
-            return Err(TextError::Template { reason });
-        }
         template.render(variables(chat, named_tokens))
+    }
+
+    /// Refuses a template that would leave the whole chat out.
+    pub fn check_reads(&self, chat: &Chat) -> Result<()> {
+        let template = self.choose(chat)?;
+        if template.mentions("messages") {
+            return Ok(());
+        }
+        let reason =
+            format!("{} never reads `messages`, so it is cut short or is no template", template.name());
+        Err(TextError::Template { reason })
     }
 
     fn choose(&self, chat: &Chat) -> Result<&Template> {
