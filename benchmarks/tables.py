@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from common import RESULTS, ROOT, Json, read_json
 
-PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+PAGES = (ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/scheduling.md")
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -85,6 +85,63 @@ def prefill() -> str:
     return table("Prefill, ms | Tokens | Raddle | transformers | Ratio", rows, "The same run.")
 
 
+def batched() -> str:
+    """A step of many sequences, beside cuBLAS."""
+    data = result("batched")
+    times = ((row["batch"], row["decode_ms"], row["cublas_ms"]) for row in data["rows"])
+    rows = (
+        (batch, f"{ours:.2f}", f"{batch * 1e3 / ours:.0f}", f"{peer:.2f}", f"{ours / peer:.2f}")
+        for batch, ours, peer in times
+    )
+    return table(
+        "Sequences | Whole step, ms | Tokens/s | cuBLAS products alone, ms | Ratio", rows, origin(data)
+    )
+
+
+def serving() -> str:
+    """Each concurrency over HTTP, without and with the SM split."""
+    data = result("serving")
+    rows = (
+        [row["concurrency"], "on" if run["sm_split"] else "off", f"{row['tokens_per_s']:.0f}"]
+        + [f"{row[f'first_token_{rank}_ms']:.0f}" for rank in ("median", "p99")]
+        + [f"{row[f'gap_{rank}_ms']:.1f}" for rank in ("median", "p99")]
+        for run in data["runs"]
+        for row in run["rows"]
+    )
+    header = "Clients | SM split | Tokens/s | First token, median ms | p99 | Token gap, median ms | p99"
+    ready = f"The server was ready in {data['runs'][0]['ready_s']:.1f} s with an empty kernel cache."
+    share = f"One stream kept {data['one_stream_share_of_bench']:.1%} of the rate of `raddle bench`."
+    return table(header, rows, f"{origin(data)} {ready}\n{share}")
+
+
+def batch_job() -> str:
+    """One job in each order."""
+    data = result("batch_job")
+    rows = (
+        [row["order"], row["max_num_seqs"], row["prefix_misses"], row["computed_tokens"]]
+        + [f"{row['seconds']:.2f}", f"{row['times_as_long_as_sorted']:.1f}"]
+        for row in data["rows"]
+    )
+    header = "`--order` | `--max-num-seqs` | Prefixes computed | Prompt tokens computed | Seconds | Ratio"
+    return table(header, rows, origin(data))
+
+
+def invariance() -> str:
+    """How answers change with their company."""
+    data = result("invariance")
+    rows = (
+        (row["setting"], row["same_tokens"], f"{row['largest_logprob_change']:.4f}") for row in data["rows"]
+    )
+    header = (
+        f"Against running alone | Same tokens, of {data['requests']} | Largest change of a log-probability"
+    )
+    return table(
+        header,
+        rows,
+        f"{origin(data)} Greedy answers of {data['tokens']} tokens from three layers of SmolLM2.",
+    )
+
+
 def startup() -> str:
     """First-token time and GPU memory."""
     data = result("startup")
@@ -147,7 +204,20 @@ def kernels() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    make.__name__: make for make in (headline, decode, prefill, startup, cpu, accuracy, kernels)
+    make.__name__: make
+    for make in (
+        headline,
+        decode,
+        prefill,
+        batched,
+        serving,
+        batch_job,
+        invariance,
+        startup,
+        cpu,
+        accuracy,
+        kernels,
+    )
 }
 
 

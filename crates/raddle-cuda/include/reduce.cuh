@@ -85,6 +85,8 @@ struct Ranked {
     int index;
 
     DEVICE static Ranked none() { return {-infinity(), 0x7fffffff}; }
-    DEVICE bool beats(Ranked other) const { return value > other.value || (value == other.value && index < other.index); }
+    DEVICE bool beats(Ranked other) const {
+        return value > other.value || (value == other.value && index < other.index);
+    }
     DEVICE Ranked operator+(Ranked other) const { return other.beats(*this) ? other : *this; }
 };

@@ -20,7 +20,9 @@ struct Attention {
 
     DEVICE int length(int sequence) const { return fault.bounded(lengths[sequence], longest + 1); }
     // The rows, from the first on, of the sequences that decode.
-    DEVICE int decoding_rows() const { return query_offsets ? fault.bounded(query_offsets[0], min(decoding, rows) + 1) : rows; }
+    DEVICE int decoding_rows() const {
+        return query_offsets ? fault.bounded(query_offsets[0], min(decoding, rows) + 1) : rows;
+    }
 };
 
 // The keys and values of one KV head of one sequence, of which the tokens from `begin` to `end` are needed.
@@ -39,7 +41,8 @@ struct Context {
 
     // Has the warp copy the slice at `token` to `row` of the tiles. Tokens that are not needed become zeros,
     // since a share of zero would not cancel a NaN.
-    template <class Buffer> DEVICE void fetch_slice(Buffer& keys, Buffer& values, int row, int token, i64 offset) const {
+    template <class Buffer>
+    DEVICE void fetch_slice(Buffer& keys, Buffer& values, int row, int token, i64 offset) const {
 #pragma unroll
         for (int first = 0; first < SLICE * HEAD_VECTORS; first += WARP_SIZE) {
             int vector = first + lane_index(), line = vector / HEAD_VECTORS, column = vector % HEAD_VECTORS * 8;

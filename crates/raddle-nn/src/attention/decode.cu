@@ -25,7 +25,8 @@ struct Piece {
         float top = fmaxf(peak, other.peak);
         float ours = fast_exp2(peak - finite_peak(top)), theirs = fast_exp2(other.peak - finite_peak(top));
         auto mix = [&](float a, float b) { return a * ours + b * theirs; };
-        mixed = {mix(mixed.x, other.mixed.x), mix(mixed.y, other.mixed.y), mix(mixed.z, other.mixed.z), mix(mixed.w, other.mixed.w)};
+        mixed = {mix(mixed.x, other.mixed.x), mix(mixed.y, other.mixed.y), mix(mixed.z, other.mixed.z),
+                 mix(mixed.w, other.mixed.w)};
         peak = top, sum = mix(sum, other.sum);
     }
 
@@ -36,7 +37,8 @@ struct Piece {
 
     DEVICE void store_result(T* out) const {
         float factor = normalizer(sum);
-        *reinterpret_cast<uint2*>(out) = {pack<T>(mixed.x * factor, mixed.y * factor), pack<T>(mixed.z * factor, mixed.w * factor)};
+        *reinterpret_cast<uint2*>(out) = {pack<T>(mixed.x * factor, mixed.y * factor),
+                                          pack<T>(mixed.z * factor, mixed.w * factor)};
     }
 };
 
@@ -78,7 +80,8 @@ DEVICE void attend_split(const Attention& a, Splits plan, Shared& shared, int se
     auto& ring = shared.of_warps[warp_index()].ring;
     for (int vector = threadIdx.x; vector < BLOCK_HEADS * HEAD_VECTORS; vector += THREADS) {
         int head = vector / HEAD_VECTORS, column = vector % HEAD_VECTORS * 8;
-        copy_async(shared_address(shared.queries.vector(head, column)), a.queries + (first_head + head) * HEAD_SIZE + column, head < heads);
+        copy_async(shared_address(shared.queries.vector(head, column)),
+                   a.queries + (first_head + head) * HEAD_SIZE + column, head < heads);
     }
     auto fetch = [&](int token, int stage, i64 offset) {
         if (token < length) context.fetch_slice(ring.keys[stage], ring.values[stage], 0, token, offset);
@@ -107,7 +110,8 @@ DEVICE void attend_split(const Attention& a, Splits plan, Shared& shared, int se
         if (Accumulator::column(0) == 0) partial.peak = running.peak[half], partial.sum = sum;
 #pragma unroll
         for (int i = 0; i < HEAD_VECTORS; ++i)
-            *reinterpret_cast<float2*>(partial.mixed + 8 * i + Accumulator::column(0)) = {running.mixed[i].at[2 * half], running.mixed[i].at[2 * half + 1]};
+            *reinterpret_cast<float2*>(partial.mixed + 8 * i + Accumulator::column(0)) = {
+                running.mixed[i].at[2 * half], running.mixed[i].at[2 * half + 1]};
     }
     __syncthreads();
     for (int first = threadIdx.x * 4; first < heads * HEAD_SIZE; first += THREADS * 4) {
@@ -152,7 +156,8 @@ DEVICE void keep_kernel_order() {
 
 KERNEL attention_decode(const __grid_constant__ Attention a, Splits plan) {
     release_next_kernel();
-    if (blockIdx.x < a.decoding_rows()) attend_split(a, plan, dynamic_shared<Shared>(), blockIdx.x, blockIdx.y, blockIdx.z);
+    if (blockIdx.x < a.decoding_rows())
+        attend_split(a, plan, dynamic_shared<Shared>(), blockIdx.x, blockIdx.y, blockIdx.z);
     keep_kernel_order();
 }
 

@@ -23,7 +23,8 @@ struct QueryTile {
                 break;
             }
             int first_row = start + tile * QUERIES;
-            if (first_row < end) return {sequence, first_row, min(QUERIES, end - first_row), length - (end - first_row)};
+            if (first_row < end)
+                return {sequence, first_row, min(QUERIES, end - first_row), length - (end - first_row)};
             tile -= ceil_div(end - start, QUERIES);
             start = end;
         }
@@ -38,13 +39,15 @@ KERNEL attention_prefill(const __grid_constant__ Attention a) {
     QueryTile tile = QueryTile::find(a, (gridDim.x - 1 - blockIdx.x) / a.heads);
     if (tile.count == 0) return;
     int end = tile.sequence == a.decoding + a.chunks ? 0 : tile.first_position + tile.count;
-    Context context = {a, tile.sequence, head / (a.heads / a.kv_heads), max(0, tile.first_position + 1 - a.window), end};
+    Context context = {a, tile.sequence, head / (a.heads / a.kv_heads), max(0, tile.first_position + 1 - a.window),
+                       end};
     auto head_of_row = [&](int row) { return (i64(tile.first_row + row) * a.heads + head) * HEAD_SIZE; };
 
     Shared& shared = dynamic_shared<Shared>();
     for (int vector = threadIdx.x; vector < QUERIES * HEAD_VECTORS; vector += THREADS) {
         int row = vector / HEAD_VECTORS, column = vector % HEAD_VECTORS * 8;
-        copy_async(shared_address(shared.queries.vector(row, column)), a.queries + head_of_row(row) + column, row < tile.count);
+        copy_async(shared_address(shared.queries.vector(row, column)), a.queries + head_of_row(row) + column,
+                   row < tile.count);
     }
     int own_slice = warp_index() * SLICE;
     static_assert(WARPS * SLICE >= TOKENS, "a warp copies at most one slice");
@@ -65,9 +68,10 @@ KERNEL attention_prefill(const __grid_constant__ Attention a) {
         fetch(token + TOKENS, stage ^ 1, next_offset);
         if (token > own_position + 15) continue;
         bool masked = token + TOKENS - 1 > own_position || token + a.window <= own_position + 15;
-        running.add(shared.queries, own_row, shared.keys[stage], shared.values[stage], a.scale, masked, [&](int half, int row) {
-            return u32(own_position + Accumulator::row(2 * half) - token - row) < u32(a.window);
-        });
+        running.add(shared.queries, own_row, shared.keys[stage], shared.values[stage], a.scale, masked,
+                    [&](int half, int row) {
+                        return u32(own_position + Accumulator::row(2 * half) - token - row) < u32(a.window);
+                    });
     }
     wait_for_copies<0>();
     release_next_kernel();

@@ -115,7 +115,8 @@ class Epilogue {
         if constexpr (KIND == PLAIN) {
 #pragma unroll
             for (int member = 0; member < 2; ++member)
-                if (p.residual && pair.has(member)) row.residual[member] = p.residual[i64(index) * p.n + pair.column(member)];
+                if (p.residual && pair.has(member))
+                    row.residual[member] = p.residual[i64(index) * p.n + pair.column(member)];
         }
         return row;
     }

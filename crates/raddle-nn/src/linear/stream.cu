@@ -90,7 +90,8 @@ DEVICE void stream_tiles(const Product& p, Shared& shared, int first_tile, int t
     int lane = lane_index(), width = ceil_div(p.k, CHUNK) * CHUNK, pitch = width + 8;
     stage_x(p, shared.x(), width, pitch);
     // Rows that `x` lacks repeat its last one.
-    u32 own_x = shared_address(shared.x() + min(lane % 8, p.rows - 1) * pitch + warp_index() * WARP_COLUMNS + lane / 8 * 8);
+    u32 own_x =
+        shared_address(shared.x() + min(lane % 8, p.rows - 1) * pitch + warp_index() * WARP_COLUMNS + lane / 8 * 8);
 
     int stage = 0;
     for (int tile = first_tile; tile * TILE_PAIRS < p.pairs; tile += tile_stride) {
@@ -115,13 +116,14 @@ DEVICE void stream_tiles(const Product& p, Shared& shared, int first_tile, int t
 
 #pragma unroll
         for (int i = 0; i < 2; ++i)
-            shared.partial[warp_index()][Accumulator::column(i)][Accumulator::row(0)] = {even.at[i] + odd.at[i],
-                                                                                         even.at[i + 2] + odd.at[i + 2]};
+            shared.partial[warp_index()][Accumulator::column(i)][Accumulator::row(0)] = {
+                even.at[i] + odd.at[i], even.at[i + 2] + odd.at[i + 2]};
         __syncthreads();
         if (own_row < p.rows) {
             float2 sums = {};
 #pragma unroll
-            for (auto& of_warp : shared.partial) sums.x += of_warp[own_row][own_pair].x, sums.y += of_warp[own_row][own_pair].y;
+            for (auto& of_warp : shared.partial)
+                sums.x += of_warp[own_row][own_pair].x, sums.y += of_warp[own_row][own_pair].y;
             epilogue.store(row, sums);
         }
     }

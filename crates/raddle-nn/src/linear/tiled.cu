@@ -47,14 +47,15 @@ class SliceLoader {
     DEVICE void fetch_x(Stage& stage, int column, int step) const {
 #pragma unroll
         for (int i = step * X_VECTORS / STEPS; i < (step + 1) * X_VECTORS / STEPS; ++i)
-            stage_vector<ALIGNED>(stage.x.vector(first_row, offset) + i * ROW_STRIDE * SLICE,
-                                  x + column + i64(i * ROW_STRIDE) * k, i * ROW_STRIDE < x_rows ? end - offset - column : 0);
+            stage_vector<ALIGNED, true>(stage.x.vector(first_row, offset) + i * ROW_STRIDE * SLICE,
+                                        x + column + i64(i * ROW_STRIDE) * k,
+                                        i * ROW_STRIDE < x_rows ? end - offset - column : 0);
     }
 
     DEVICE void fetch_weights(Stage& stage, int column, int step) const {
 #pragma unroll
         for (int i = step * WEIGHT_VECTORS / STEPS; i < (step + 1) * WEIGHT_VECTORS / STEPS; ++i)
-            stage_vector<ALIGNED>(stage.weights.vector(first_row, offset) + i * ROW_STRIDE * SLICE,
+            stage_vector<ALIGNED, true>(stage.weights.vector(first_row, offset) + i * ROW_STRIDE * SLICE,
                                   weight_rows[i] + u32(column), end - offset - column);
     }
 };
@@ -76,7 +77,8 @@ using WarpSums = Accumulator[SQUARES_M][2 * SQUARES_N];
 // Fills all stages but one. The weights are on their way before the previous kernel has ended.
 DEVICE void start_pipeline(const SliceLoader& loader, Shared& shared, int begin) {
 #pragma unroll
-    for (int i = 0; i < (STAGES - 1) * STEPS; ++i) loader.fetch_weights(shared.stages[i / STEPS], begin + i / STEPS * SLICE, i % STEPS);
+    for (int i = 0; i < (STAGES - 1) * STEPS; ++i)
+        loader.fetch_weights(shared.stages[i / STEPS], begin + i / STEPS * SLICE, i % STEPS);
     wait_for_previous_kernel();
 #pragma unroll
     for (int i = 0; i < (STAGES - 1) * STEPS; ++i) {
@@ -87,7 +89,8 @@ DEVICE void start_pipeline(const SliceLoader& loader, Shared& shared, int begin)
     __syncthreads();
 }
 
-DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, int begin, int end, int row, int column) {
+DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, int begin, int end, int row,
+                     int column) {
     Fragments fragments[2];
     fragments[0].load(shared.stages[0], row, column, 0);
     int read = 0, write = STAGES - 1;
@@ -108,7 +111,8 @@ DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, 
 #pragma unroll
             for (int i = 0; i < SQUARES_M; ++i) {
 #pragma unroll
-                for (int j = 0; j < 2 * SQUARES_N; ++j) multiply_add<W>(sums[i][j], now.x[i], now.weights[j / 2].half[j % 2]);
+                for (int j = 0; j < 2 * SQUARES_N; ++j)
+                    multiply_add<W>(sums[i][j], now.x[i], now.weights[j / 2].half[j % 2]);
             }
         }
     }
@@ -117,7 +121,8 @@ DEVICE void multiply(WarpSums& sums, const SliceLoader& loader, Shared& shared, 
 }
 
 DEVICE void finish(const Product& p, const Shared& shared, int first_row, int first_pair) {
-    constexpr int ROW_STRIDE = THREADS / TILE_PAIRS, BATCH = ceil_div(TILE_M, ROW_STRIDE) < 16 ? ceil_div(TILE_M, ROW_STRIDE) : 16;
+    constexpr int ROW_STRIDE = THREADS / TILE_PAIRS,
+                  BATCH = ceil_div(TILE_M, ROW_STRIDE) < 16 ? ceil_div(TILE_M, ROW_STRIDE) : 16;
     int own_row = threadIdx.x / TILE_PAIRS, pair = threadIdx.x % TILE_PAIRS, rows = min(TILE_M, p.rows - first_row);
     if (own_row >= ROW_STRIDE || first_pair + pair >= p.pairs) return;
     if (p.splits > 1) {

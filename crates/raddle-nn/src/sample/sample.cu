@@ -27,7 +27,9 @@ struct Totals {
     Draw draw;
 
     DEVICE static Totals empty() { return {SoftmaxSum::empty(), SoftmaxSum::empty(), Draw::none()}; }
-    DEVICE Totals operator+(Totals other) const { return {logits + other.logits, scores + other.scores, draw + other.draw}; }
+    DEVICE Totals operator+(Totals other) const {
+        return {logits + other.logits, scores + other.scores, draw + other.draw};
+    }
 };
 
 struct alignas(32) Summary {
@@ -100,7 +102,8 @@ struct Row {
                 auto values = scores[vector];
 #pragma unroll
                 for (int i = 0; i < LANE_TOKENS; ++i)
-                    if (vector * LANE_TOKENS + i < vocab && values.at[i] >= lowest) visit(vector * LANE_TOKENS + i, values.at[i]);
+                    if (vector * LANE_TOKENS + i < vocab && values.at[i] >= lowest)
+                        visit(vector * LANE_TOKENS + i, values.at[i]);
             }
         }
     }
@@ -179,7 +182,8 @@ DEVICE int filtered_draw(const Row& row, const Totals& totals) {
 
     // Top-p's threshold is never computed. A winner that it drops rules out all that score no better, and the
     // others keep their noise, so the first winner that it keeps is the winner among all that it keeps.
-    for (int token = (row.has_top_k() ? row.draw_from(lowest) : totals.draw).index;; token = row.draw_from(lowest).index) {
+    for (int token = (row.has_top_k() ? row.draw_from(lowest) : totals.draw).index;;
+         token = row.draw_from(lowest).index) {
         float score = row.score(token), better = from_key(to_key(score) + 1);
         if (score < lowest) continue;
         if (!(settings.top_p < 1 && score < best) || row.mass_from(better, best) < settings.top_p * mass) return token;
@@ -207,7 +211,8 @@ KERNEL score_tokens(const __grid_constant__ Sample s) {
     for (int i = 0; i < LANE_TOKENS; ++i) {
         if (i >= valid) logits.at[i] = -infinity();
         scores.at[i] = allowed >> i & 1 ? row.settings.score(logits.at[i] + biases.at[i], history.at[i]) : -infinity();
-        if (i < valid) winner = winner + (adds_noise ? row.draw(first + i, scores.at[i]) : Draw{scores.at[i], first + i});
+        if (i < valid)
+            winner = winner + (adds_noise ? row.draw(first + i, scores.at[i]) : Draw{scores.at[i], first + i});
     }
     row.scores[vector] = scores;
     Totals totals = warp_reduce(Totals{SoftmaxSum::of(logits), SoftmaxSum::of(scores), winner}, Sum{});
@@ -228,5 +233,6 @@ KERNEL choose_token(const __grid_constant__ Sample s) {
     if (threadIdx.x != 0) return;
     s.tokens[blockIdx.x] = token;
     s.logprobs[blockIdx.x] = is_distribution ? totals.logits.log_share(row.logits[token]) : not_a_number();
-    if (is_distribution && row.history) row.history[token] = min(row.history[token], 0x7fffffff - GENERATED) + GENERATED;
+    if (is_distribution && row.history)
+        row.history[token] = min(row.history[token], 0x7fffffff - GENERATED) + GENERATED;
 }

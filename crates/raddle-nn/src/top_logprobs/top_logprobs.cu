@@ -2,7 +2,8 @@
 // been listed, the whole block looks through the thread's tokens for the next.
 #include "reduce.cuh"
 
-KERNEL top_logprobs(const float* logits, const i32* counts, i32* tokens, float* logprobs, int vocab, int most, Fault fault) {
+KERNEL top_logprobs(const float* logits, const i32* counts, i32* tokens, float* logprobs, int vocab, int most,
+                    Fault fault) {
     constexpr int BATCH = 8;
     release_next_kernel();
     wait_for_previous_kernel();
@@ -16,7 +17,8 @@ KERNEL top_logprobs(const float* logits, const i32* counts, i32* tokens, float* 
         for (int first = threadIdx.x; first < vocab; first += BATCH * THREADS) {
             Vector<float, BATCH> values;
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) values.at[i] = first + i * THREADS < vocab ? logits[first + i * THREADS] : -infinity();
+            for (int i = 0; i < BATCH; ++i)
+                values.at[i] = first + i * THREADS < vocab ? logits[first + i * THREADS] : -infinity();
 #pragma unroll
             for (int i = 0; i < BATCH; ++i)
                 if (first + i * THREADS < vocab) own = own + Ranked{values.at[i], first + i * THREADS};
@@ -34,5 +36,6 @@ KERNEL top_logprobs(const float* logits, const i32* counts, i32* tokens, float* 
             if (threadIdx.x == best.index % THREADS) own = next;
         }
     }
-    for (int place = listed + threadIdx.x; place < most; place += THREADS) tokens[place] = -1, logprobs[place] = -infinity();
+    for (int place = listed + threadIdx.x; place < most; place += THREADS)
+        tokens[place] = -1, logprobs[place] = -infinity();
 }

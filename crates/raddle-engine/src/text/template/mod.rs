@@ -52,7 +52,7 @@ impl Templates {
         }
         if !template.mentions("messages") {
             let reason = format!(
-                "{} never reads `messages`, so it is cut short or is no chat template",
+                "{} never reads `messages`, so it is cut short or is no template",
                 template.name()
             );
             return Err(TextError::Template { reason });
