@@ -1,6 +1,7 @@
 //! The GPU launches of attention: `decode.cu` for the decoding sequences, and `prefill.cu` for the chunks.
 
 use std::f32::consts::LOG2_E;
+use std::num::NonZeroUsize;
 
 use raddle_core::{Arg, Config, GpuInfo, Launch, Plan, Result, Source};
 
@@ -63,10 +64,10 @@ pub(super) fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> 
             .args([arguments(p)])
     };
     let mut plan = Plan::default();
-    if p.decoding > 0 {
+    if let Some(sequences) = NonZeroUsize::new(p.decoding) {
         let (warps, tiles) = (config.get("decode_warps")?, head_tiles(p));
         let alone = (gpu.sm_count / tiles).clamp(1, p.window.div_ceil(warps * FRAGMENT));
-        let least = alone.max(p.decoding) / p.decoding;
+        let least = (alone / sequences).max(1);
         let most = alone.min(4 * least);
         let partials = plan.reserve(p.decoding * p.heads * most * (p.head_size + 4) * size_of::<f32>());
         let splits = [Arg::Struct(vec![partials, Arg::Int(least), Arg::Int(most)])];

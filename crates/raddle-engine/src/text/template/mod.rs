@@ -51,10 +51,8 @@ impl Templates {
             return Err(TextError::EmptyChat);
         }
         if !template.mentions("messages") {
-            let reason = format!(
-                "{} never reads `messages`, so it is cut short or is no template",
-                template.name()
-            );
+            let reason =
+                format!("{} never reads `messages`, so it is cut short or is no template", template.name());
             return Err(TextError::Template { reason });
         }
         template.render(variables(chat, named_tokens))
