@@ -71,7 +71,7 @@ pub(super) fn all() -> Result<Vec<Case>> {
         case("five tokens", Purpose::Edge, random(rows, 5, 0.0), &mixed, &slots),
         case("odd vocabulary", Purpose::Edge, random(rows, 5003, 0.0), &mixed, &slots),
         case("negative logits, no tables", Purpose::Edge, random(rows, 1024, -100.0), &mixed, &[-1]),
-        case("more groups than threads", Purpose::Edge, random(mixed.len(), 70_001, 0.0), &mixed, &[-1]),
+        case("more groups than threads", Purpose::Edge, random(mixed.len(), 132_001, 0.0), &mixed, &[-1]),
         case("ties and banned tokens", Purpose::Edge, tied, &mixed, &slots),
         case(
             "logits that are no distribution",

@@ -155,7 +155,7 @@ impl Op for Sample {
 
     fn plan(p: &Problem, config: &Config, _: &GpuInfo) -> Result<Plan> {
         // As in `sample.cu`.
-        const GROUP_TOKENS: usize = 128;
+        const GROUP_TOKENS: usize = 256;
         const SUMMARY_BYTES: usize = 32;
         let (threads, groups) = (config.get("threads")?, p.vocab.div_ceil(GROUP_TOKENS));
 
@@ -170,6 +170,7 @@ impl Op for Sample {
         fields.extend([Arg::Fault, Arg::Int(p.vocab), Arg::Int(p.entries)]);
         for (entry, blocks) in [("score_tokens", groups.div_ceil(threads / 32)), ("choose_token", 1)] {
             let launch = Launch::new(source!("sample.cu"), entry, [p.rows, blocks, 1], threads);
+            let launch = launch.define("ALIGNED", p.vocab.is_multiple_of(8));
             plan.launches.push(launch.dependent().args([Arg::Struct(fields.clone())]));
         }
         Ok(plan)

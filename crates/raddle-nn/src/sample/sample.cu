@@ -4,7 +4,7 @@
 // those summaries, and opens only the groups whose best score could still pass the filters.
 #include "reduce.cuh"
 
-constexpr int LANE_TOKENS = 4, GROUP_TOKENS = LANE_TOKENS * WARP_SIZE;
+constexpr int LANE_TOKENS = 8, GROUP_TOKENS = LANE_TOKENS * WARP_SIZE;
 constexpr int GENERATED = 2;
 
 struct Settings {
@@ -76,8 +76,9 @@ struct Row {
         mask = row_of(s.masks, 2, ceil_div(vocab, 32));
     }
 
+    DEVICE bool has_top_k() const { return settings.top_k >= 1 && settings.top_k < vocab; }
+
     DEVICE Draw draw(int token, float score) const {
-        if (!settings.is_random()) return {score, token};
         float uniform = float(mix_bits(stream + token) | 1) * 0x1p-64f;
         return {score - logf(-log1pf(-fminf(uniform, 1 - 0x1p-24f))), token};
     }
@@ -170,7 +171,7 @@ DEVICE float top_k_threshold(const Row& row, int k) {
 DEVICE int filtered_draw(const Row& row, const Totals& totals) {
     const Settings& settings = row.settings;
     float best = totals.scores.peak, mass = totals.scores.sum, lowest = -infinity();
-    if (settings.top_k >= 1 && settings.top_k < row.vocab) {
+    if (row.has_top_k()) {
         lowest = top_k_threshold(row, settings.top_k);
         if (settings.top_p < 1) mass = row.mass_from(lowest, best);
     }
@@ -178,7 +179,7 @@ DEVICE int filtered_draw(const Row& row, const Totals& totals) {
 
     // Top-p's threshold is never computed. A winner that it drops rules out all that score no better, and the
     // others keep their noise, so the first winner that it keeps is the winner among all that it keeps.
-    for (int token = totals.draw.index;; token = row.draw_from(lowest).index) {
+    for (int token = (row.has_top_k() ? row.draw_from(lowest) : totals.draw).index;; token = row.draw_from(lowest).index) {
         float score = row.score(token), better = from_key(to_key(score) + 1);
         if (score < lowest) continue;
         if (!(settings.top_p < 1 && score < best) || row.mass_from(better, best) < settings.top_p * mass) return token;
@@ -194,17 +195,19 @@ KERNEL score_tokens(const __grid_constant__ Sample s) {
     if (group >= row.groups) return;
 
     int first = vector * LANE_TOKENS, valid = row.vocab - first;
-    auto logits = load_vector<LANE_TOKENS, false>(row.logits + first, valid);
-    auto history = load_vector<LANE_TOKENS, false>(row.history + first, row.history ? valid : 0);
-    auto biases = load_vector<LANE_TOKENS, false>(row.biases + first, row.biases ? valid : 0);
+    auto logits = load_vector<LANE_TOKENS, ALIGNED>(row.logits + first, valid);
+    auto history = load_vector<LANE_TOKENS, ALIGNED>(row.history + first, row.history ? valid : 0);
+    auto biases = load_vector<LANE_TOKENS, ALIGNED>(row.biases + first, row.biases ? valid : 0);
     u32 allowed = row.mask && valid > 0 ? row.mask[first / 32] >> first % 32 : ~0u;
     Vector<float, LANE_TOKENS> scores;
+    // Top-k leaves so few tokens that their noise is better made once they are known.
+    bool adds_noise = row.settings.is_random() && !row.has_top_k();
     Draw winner = Draw::none();
 #pragma unroll
     for (int i = 0; i < LANE_TOKENS; ++i) {
         if (i >= valid) logits.at[i] = -infinity();
         scores.at[i] = allowed >> i & 1 ? row.settings.score(logits.at[i] + biases.at[i], history.at[i]) : -infinity();
-        if (i < valid) winner = winner + row.draw(first + i, scores.at[i]);
+        if (i < valid) winner = winner + (adds_noise ? row.draw(first + i, scores.at[i]) : Draw{scores.at[i], first + i});
     }
     row.scores[vector] = scores;
     Totals totals = warp_reduce(Totals{SoftmaxSum::of(logits), SoftmaxSum::of(scores), winner}, Sum{});
