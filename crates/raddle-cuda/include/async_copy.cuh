@@ -6,7 +6,7 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Starts a copy of 16 aligned bytes. If `valid` is false, it reads nothing and writes zeros.
 DEVICE void copy_async(u32 destination, const void* source, bool valid) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                  "r"(valid ? 16 : 0)
                  : "memory");
 }

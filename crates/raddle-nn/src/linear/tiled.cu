@@ -15,14 +15,10 @@ struct Stage {
     Tile<W, TILE_N, SLICE> weights;
 };
 
-struct Shared {
-    union {
-        Stage stages[STAGES];
-        // The sums go through here, so that neighbouring threads store neighbouring columns.
-        float2 sums[TILE_M][TILE_PAIRS + 4];
-    };
-    // There are no registers to spare for these.
-    const W* weight_rows[TILE_N];
+union Shared {
+    Stage stages[STAGES];
+    // The sums go through here, so that neighbouring threads store neighbouring columns.
+    float2 sums[TILE_M][TILE_PAIRS + 4];
 };
 
 // A thread's share of the copies: one vector in every ROW_STRIDE-th row. Each slice is fetched in STEPS parts,
@@ -34,19 +30,18 @@ class SliceLoader {
 
     int k, end, first_row = threadIdx.x / ROW_VECTORS, offset = threadIdx.x % ROW_VECTORS * 8, x_rows;
     const W* x;
-    const W* const* weight_rows;
+    const W* weight_rows[WEIGHT_VECTORS];
 
   public:
-    // The whole block makes its loaders together. Columns from `end` on read as zeros.
-    DEVICE SliceLoader(const Product& p, Shared& shared, int row, int pair, int end)
-        : k(p.k), end(end), x_rows(p.rows - row - first_row), x(p.x + i64(row + first_row) * k + offset),
-          weight_rows(shared.weight_rows + first_row) {
-        for (int i = threadIdx.x; i < TILE_N; i += THREADS) {
+    // Columns from `end` on read as zeros.
+    DEVICE SliceLoader(const Product& p, int row, int pair, int end)
+        : k(p.k), end(end), x_rows(p.rows - row - first_row), x(p.x + i64(row + first_row) * k + offset) {
+#pragma unroll
+        for (int i = 0; i < WEIGHT_VECTORS; ++i) {
             // Rows past the end repeat one that exists. Their sums are never stored.
-            const W* weights = Pair(p, pair + i / 2).weights(i % 2);
-            shared.weight_rows[i] = weights ? weights : p.weight;
+            const W* weights = Pair(p, pair + (first_row + i * ROW_STRIDE) / 2).weights(first_row % 2);
+            weight_rows[i] = (weights ? weights : p.weight) + offset;
         }
-        __syncthreads();
     }
 
     DEVICE void fetch_x(Stage& stage, int column, int step) const {
@@ -60,7 +55,7 @@ class SliceLoader {
 #pragma unroll
         for (int i = step * WEIGHT_VECTORS / STEPS; i < (step + 1) * WEIGHT_VECTORS / STEPS; ++i)
             stage_vector<ALIGNED>(stage.weights.vector(first_row, offset) + i * ROW_STRIDE * SLICE,
-                                  weight_rows[i * ROW_STRIDE] + u32(offset + column), end - offset - column);
+                                  weight_rows[i] + u32(column), end - offset - column);
     }
 };
 
@@ -155,7 +150,7 @@ KERNEL linear_tiled(const __grid_constant__ Product p) {
     int begin = blockIdx.y * stretch, end = min(p.k, begin + stretch);
 
     Shared& shared = dynamic_shared<Shared>();
-    SliceLoader loader(p, shared, first_row, first_pair, end);
+    SliceLoader loader(p, first_row, first_pair, end);
     int row = warp_index() % WARPS_M * WARP_M, column = warp_index() / WARPS_M * WARP_N;
     WarpSums sums = {};
     start_pipeline(loader, shared, begin);

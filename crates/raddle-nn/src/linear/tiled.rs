@@ -75,7 +75,7 @@ impl Tiled {
 
     fn shared_bytes(self) -> usize {
         let sums = self.m * (self.n + 8) * size_of::<f32>();
-        sums.max(self.stages * (self.m + self.n) * self.slice * HALF_BYTES) + self.n * size_of::<u64>()
+        sums.max(self.stages * (self.m + self.n) * self.slice * HALF_BYTES)
     }
 
     fn tiles(self, p: &Problem) -> usize {
