@@ -17,7 +17,9 @@ def weights() -> list[torch.Tensor]:
     kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = [(hidden + 2 * kv_width, hidden), (hidden, hidden), (2 * ffn, hidden), (hidden, ffn)]
     shapes = layer * config["num_hidden_layers"] + [(config["vocab_size"], hidden)]
-    return [torch.randn(shape, dtype=torch.bfloat16, device="cuda").mul_(shape[1] ** -0.5) for shape in shapes]
+    return [
+        torch.randn(shape, dtype=torch.bfloat16, device="cuda").mul_(shape[1] ** -0.5) for shape in shapes
+    ]
 
 
 def cublas_ms(matrices: list[torch.Tensor], batch: int) -> float:
@@ -38,13 +40,19 @@ def cublas_ms(matrices: list[torch.Tensor], batch: int) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    return float(statistics.median(start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)))
+    return float(
+        statistics.median(start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False))
+    )
 
 
 def measure(bench: Bench, matrices: list[torch.Tensor], batch: int) -> Json:
     """Raddle, and then cuBLAS."""
     flags = ["--random-weights", f"--context={CONTEXT}", f"--batch={batch}", "--runs=1", "--device=cuda"]
-    return {"batch": batch, "decode_ms": bench.json("bench", SHAPE, *flags)["decode_ms"], "cublas_ms": cublas_ms(matrices, batch)}
+    return {
+        "batch": batch,
+        "decode_ms": bench.json("bench", SHAPE, *flags)["decode_ms"],
+        "cublas_ms": cublas_ms(matrices, batch),
+    }
 
 
 def main() -> None:

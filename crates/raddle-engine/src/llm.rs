@@ -88,6 +88,16 @@ impl Llm {
     /// Starts an answer, to be read as it is made.
     pub fn stream(&mut self, prompt: impl Into<Prompt>, options: &GenerateOptions) -> Result<Stream<'_>> {
         let start = Instant::now();
+        let shapes_draws =
+            options.top_k.is_some() || options.top_p.or(options.min_p).is_some() || options.seed.is_some();
+        if shapes_draws
+            && options.temperature.is_none()
+            && self.engine.model().defaults.temperature == Some(0.0)
+        {
+            tracing::warn!(
+                "this model always takes the likeliest token unless a temperature is given, so the seed and the filters have no effect"
+            );
+        }
         let (ids, continues_text) = match prompt.into() {
             Prompt::Chat(chat) => (self.tokenizer.encode_chat(&chat)?, false),
             Prompt::Raw(text) => (self.tokenizer.encode(&text)?, true),

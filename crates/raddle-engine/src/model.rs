@@ -41,6 +41,7 @@ impl Model {
             _ => options.dtype.or(architecture.declared_dtype()).unwrap_or(DType::BF16),
         };
 
+        let unused = checkpoint.as_ref().map_or(Vec::new(), |checkpoint| checkpoint.unused(&parameters));
         let device = Device::open(options.device)?;
         let precision = precision(&device, stored, options.dtype.unwrap_or(stored))?;
         let (mut names, mut constants): (Vec<_>, Vec<_>) = architecture.tables().into_iter().unzip();
@@ -50,6 +51,12 @@ impl Model {
                 None => parameter.random(precision.weights, seed),
             });
             names.push(parameter.name);
+        }
+        if let [first, others @ ..] = &unused[..] {
+            let count = 1 + others.len();
+            tracing::warn!(
+                "config.json leaves {count} of the checkpoint's tensors unused, such as `{first}`; check that it belongs to these weights"
+            );
         }
         let weights = names.into_iter().zip(device.load(&constants)?).collect();
         Ok(Self { architecture, defaults, device, precision, weights })

@@ -3,13 +3,14 @@
 pub(crate) mod index;
 mod shard;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use raddle_core::Tensor;
 
 use self::index::INDEX_FILE;
 use self::shard::Shard;
+use crate::architecture::Parameter;
 use crate::error::{ModelError, Result};
 use crate::file;
 
@@ -38,7 +39,11 @@ impl Checkpoint {
         } else {
             let entries = folder.read_dir().map_err(ModelError::io(folder))?;
             let names = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
-            Err(no_safetensors(folder.display().to_string(), names))
+            let names: Vec<String> = names.collect();
+            if names.iter().any(|name| name.starts_with("model-") && name.ends_with(".safetensors")) {
+                return Err(ModelError::MissingFile { path: index });
+            }
+            Err(no_safetensors(folder.display().to_string(), names.iter()))
         }
     }
 
@@ -49,6 +54,17 @@ impl Checkpoint {
             shards.push(Shard::open(folder.join(file))?);
         }
         Ok(Self { listing: folder.join(INDEX_FILE), shards, shard_of })
+    }
+
+    /// The tensors that hold something learned and are not among `used`, in order of name.
+    pub fn unused(&self, used: &[Parameter]) -> Vec<&str> {
+        let used: HashSet<&str> = used.iter().map(|parameter| parameter.name.as_str()).collect();
+        // Older checkpoints keep RoPE's frequencies, and tied ones may keep a copy of the embeddings.
+        let is_derived = |name: &str| name.ends_with(".inv_freq") || name == "lm_head.weight";
+        let mut names: Vec<&str> = self.shard_of.keys().map(String::as_str).collect();
+        names.retain(|name| !used.contains(name) && !is_derived(name));
+        names.sort_unstable();
+        names
     }
 
     /// Whether the checkpoint lists a tensor of this name.

@@ -60,7 +60,7 @@ pub fn locate(model: &str, files: Files) -> Result<PathBuf> {
     let cache = Cache::new(&root, model);
     let usable = match cache.current() {
         Some(snapshot) => first_missing(&snapshot, files)?.map_or(Ok(snapshot), Err),
-        None => Err(CONFIG_FILE.to_owned()),
+        None => Err("finished download".to_owned()),
     };
     match usable {
         Err(file) if is_offline() => Err(ModelError::NotCached { id: model.to_owned(), file, cache: root }),

@@ -77,6 +77,18 @@ impl Remote {
     }
 
     fn fetch_one(&self, file: &str, size: u64) -> Result<()> {
+        // The first answer may be a damaged copy in the cache.
+        if self.received_bytes(file, size)? == size {
+            return Ok(());
+        }
+        match self.received_bytes(file, size)? {
+            received if received == size => Ok(()),
+            received => Err(self.source.failed(file, format!("received {received} bytes instead of {size}"))),
+        }
+    }
+
+    /// Gets a file, and keeps it only if it has the right size.
+    fn received_bytes(&self, file: &str, size: u64) -> Result<u64> {
         let request = self.repository.download_file().filename(file).revision(&self.commit);
         let sent = request.progress(Bar::new(file, size)).send();
         let path = sent.map_err(|error| self.source.explain(file, error))?;
@@ -85,9 +97,8 @@ impl Remote {
         let received = path.metadata().map_err(ModelError::io(&path))?.len();
         if received != size {
             discard(&path).map_err(ModelError::io(&path))?;
-            return Err(self.source.failed(file, format!("received {received} bytes instead of {size}")));
         }
-        Ok(())
+        Ok(received)
     }
 }
 

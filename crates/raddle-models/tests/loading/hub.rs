@@ -229,3 +229,12 @@ fn a_killed_download_leaves_nothing_that_looks_whole() {
     assert!(half_is_on_disk());
     user.assert_recovers(WEIGHTS);
 }
+
+#[test]
+fn a_damaged_file_whose_link_was_deleted_is_fetched_again_at_once() {
+    let user = User::with_hub_of("llama");
+    let weights = user.locate(ID, &[]).unwrap().join(WEIGHTS);
+    fs::write(&weights, "damaged").unwrap();
+    fs::remove_file(&weights).unwrap();
+    assert!(Checkpoint::open(user.locate(ID, &[]).unwrap()).is_ok());
+}

@@ -35,6 +35,15 @@ fn damaged_files() {
         assert_model_refused(copy().edit(file, |bytes| *bytes = pointer.into()), &[file, "LFS"]);
     }
     assert_model_refused(Copy::of("llama").without("chat_template.jinja"), &["template", "--raw"]);
+    let cut = Copy::of("llama").edit("chat_template.jinja", |bytes| bytes.truncate("{{ bos_token }}".len()));
+    assert_model_refused(cut, &["chat_template.jinja", "messages"]);
+    let index = "model.safetensors.index.json";
+    assert_model_refused(Copy::of("llama-bias").without(index), &[index, "missing"]);
+    assert_refused(
+        &["perplexity", &fixture("llama"), "-"],
+        b"version https://git-lfs.github.com/spec/v1",
+        &["LFS"],
+    );
 }
 
 #[test]

@@ -128,3 +128,26 @@ fn kernel_lists_and_checks_by_name() {
     );
     assert!(json(&["kernel", "bench", "sample"], "")["cases"][0]["time_us"].as_f64().unwrap() > 0.0);
 }
+
+#[test]
+fn what_would_be_ignored_is_pointed_out() {
+    let notes = |model: &str, flag: &str| {
+        let output = run(&["run", model, "hi", "--max-tokens=1", "--device=cpu", flag], "");
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let shallow = Copy::of("llama").set("config.json", "num_hidden_layers", 1);
+    assert!(
+        notes(shallow.path(), "--json")
+            .contains("9 of the checkpoint's tensors unused, such as `model.layers.1.")
+    );
+    assert!(notes(&fixture("llama"), "--top-p=0.5").contains("temperature"));
+    assert_eq!(notes(&fixture("llama"), "--temperature=1"), "");
+}
+
+#[test]
+fn bench_times_a_batch() {
+    let report =
+        json(&["bench", &fixture("llama"), "--batch=70", "--context=70", "--tokens=3", "--runs=1"], "");
+    assert!(report["batch"] == 70 && report["decode_ms"].as_f64().unwrap() > 0.0);
+}

@@ -34,6 +34,10 @@ impl Template {
         self.environment.get_template(&self.name).is_ok_and(|template| template.source().contains(text))
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn render(&self, variables: Value) -> Result<String> {
         self.environment
             .get_template(&self.name)

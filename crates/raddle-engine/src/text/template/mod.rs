@@ -50,6 +50,13 @@ impl Templates {
         if chat.messages.is_empty() {
             return Err(TextError::EmptyChat);
         }
+        if !template.mentions("messages") {
+            let reason = format!(
+                "{} never reads `messages`, so it is cut short or is no chat template",
+                template.name()
+            );
+            return Err(TextError::Template { reason });
+        }
         template.render(variables(chat, named_tokens))
     }
 

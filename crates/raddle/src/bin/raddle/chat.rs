@@ -1,6 +1,6 @@
 //! The conversation of `raddle run` without a prompt.
 
-use std::io::{IsTerminal, stdin};
+use std::io::{IsTerminal, stdin, stdout};
 
 use anyhow::Result;
 use raddle::{Chat, Error, Message};
@@ -21,12 +21,14 @@ pub fn converse(speaker: &mut Speaker, opening: Chat) -> Result<()> {
         DefaultEditor::with_config(Config::builder().auto_add_history(true).behavior(behavior).build())?;
     if interactive {
         speaker.stop_answers_on_interrupt()?;
-        tracing::info!("Ctrl-C stops an answer, {CLEAR} starts again, and Ctrl-D leaves");
+        tracing::info!("Ctrl-C stops an answer, {CLEAR} starts again, and Ctrl-D or /exit leaves");
     }
 
+    // On a terminal that it cannot draw on, the editor would put its prompt among the answers.
+    let prompt = if interactive && stdout().is_terminal() { "> " } else { "" };
     let mut chat = opening.clone();
     loop {
-        let line = match editor.readline(if interactive { "> " } else { "" }) {
+        let line = match editor.readline(prompt) {
             Ok(line) => line,
             Err(ReadlineError::Interrupted) => continue,
             Err(ReadlineError::Eof) => return Ok(()),
@@ -34,6 +36,7 @@ pub fn converse(speaker: &mut Speaker, opening: Chat) -> Result<()> {
         };
         match line.trim_start_matches('\u{feff}').trim_end() {
             "" => {}
+            "/exit" => return Ok(()),
             CLEAR => chat = opening.clone(),
             message => {
                 chat.messages.push(Message::user(message));

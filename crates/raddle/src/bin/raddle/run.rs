@@ -13,7 +13,7 @@ use crate::terminal::read_text;
 pub struct Arguments {
     #[command(flatten)]
     model: ModelArguments,
-    /// The prompt, or - to read it from standard input
+    /// The prompt, or - to read it from standard input; put -- before one that starts with a dash
     prompt: Option<String>,
     /// Continue the prompt as it is, with no chat template
     #[arg(long, requires = "prompt", conflicts_with = "system")]

@@ -22,7 +22,7 @@ impl Speaker {
         Self { llm, options, json, interrupted: Arc::default() }
     }
 
-    /// Has Ctrl-C end the answer and not the program. A second one, before the next token, ends that too.
+    /// Has Ctrl-C end the answer and not the program. A second one, before the step in hand has ended, ends that too.
     pub fn stop_answers_on_interrupt(&self) -> Result<()> {
         flag::register_conditional_default(SIGINT, self.interrupted.clone())?;
         flag::register(SIGINT, self.interrupted.clone())?;

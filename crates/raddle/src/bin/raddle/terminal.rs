@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::{fmt, fs};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
@@ -40,7 +40,11 @@ pub fn read_text(path: &Path) -> Result<String> {
         Some("-") => ("standard input".into(), io::read_to_string(io::stdin())),
         _ => (path.to_string_lossy(), fs::read_to_string(path)),
     };
-    let text = text.map_err(|cause| anyhow!("cannot read {name} as UTF-8 text: {cause}"))?;
+    let text = text.map_err(|cause| anyhow!("cannot read {name}: {cause}"))?;
+    ensure!(
+        !text.starts_with("version https://git-lfs"),
+        "{name} is a Git LFS pointer, not the text: run `git lfs pull`"
+    );
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
