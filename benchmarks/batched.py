@@ -1,4 +1,4 @@
-"""Times a decode step of many sequences on the 7B shape, beside cuBLAS on the step's matrix products alone."""
+"""Times a decode step of many sequences on the 7B shape, beside cuBLAS on its matrix products alone."""
 
 import statistics
 

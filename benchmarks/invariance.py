@@ -46,7 +46,7 @@ def read_answers(path: Path) -> dict[str, Answer]:
 
 
 def compare(answers: dict[str, Answer], alone: dict[str, Answer]) -> Json:
-    """How many answers have the same tokens, and the largest change of a log-probability up to where they part."""
+    """How many answers have the same tokens, and how far a log-probability moves before they part."""
     same, largest = 0, 0.0
     for name, expected in alone.items():
         for (token, logprob), (expected_token, expected_logprob) in zip(answers[name], expected, strict=True):

@@ -23,7 +23,7 @@ pub enum Error {
     Stopped(String),
     /// The prompt leaves no room for an answer.
     #[error(
-        "the prompt has {tokens} tokens, and the model's context holds {context}, the answer included; \
+        "the prompt has {tokens} tokens, and the context holds {context}, the answer included; \
          shorten the prompt"
     )]
     #[non_exhaustive]

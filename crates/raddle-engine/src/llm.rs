@@ -70,7 +70,9 @@ impl Llm {
             let model = Model::load(&folder, WeightSource::Checkpoint, options);
             (model, tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
-        let (model, tokenizer) = (model?, tokenizer?);
+        let (mut model, tokenizer) = (model?, tokenizer?);
+        // A model that says nothing of sampling is greedy here, as in transformers.
+        model.defaults.temperature.get_or_insert(0.0);
         let stop_tokens = model.eos_token_ids().iter().copied().chain(tokenizer.eos_token_id()).collect();
         Ok(Self { engine: Engine::solo(model)?, tokenizer, stop_tokens })
     }

@@ -26,6 +26,7 @@ pub struct Model {
     pub(crate) device: Device,
     pub(crate) precision: Precision,
     weights: HashMap<String, Tensor>,
+    digest: u64,
 }
 
 impl Model {
@@ -42,6 +43,7 @@ impl Model {
         };
 
         let unused = checkpoint.as_ref().map_or(Vec::new(), |checkpoint| checkpoint.unused(&parameters));
+        let digest = checkpoint.as_ref().map_or(Ok(0), |checkpoint| checkpoint.digest(&parameters))?;
         let device = Device::open(options.device)?;
         let precision = precision(&device, stored, options.dtype.unwrap_or(stored))?;
         let (mut names, mut constants): (Vec<_>, Vec<_>) = architecture.tables().into_iter().unzip();
@@ -59,12 +61,17 @@ impl Model {
             );
         }
         let weights = names.into_iter().zip(device.load(&constants)?).collect();
-        Ok(Self { architecture, defaults, device, precision, weights })
+        Ok(Self { architecture, defaults, device, precision, weights, digest })
     }
 
     /// The device that holds the weights.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Tells these weights from others, wherever their files are. Random weights have 0.
+    pub fn digest(&self) -> u64 {
+        self.digest
     }
 
     /// The type of the loaded weights.

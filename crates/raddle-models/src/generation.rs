@@ -13,7 +13,7 @@ pub(crate) const GENERATION_FILE: &str = "generation_config.json";
 pub struct GenerationDefaults {
     /// Every id that `config.json` or `generation_config.json` says ends an answer, in ascending order.
     pub eos_token_ids: Vec<u32>,
-    /// Zero is greedy, which is what a model gets that asks neither for sampling nor for a temperature.
+    /// Zero is greedy. With none, transformers is greedy too, while OpenAI and vLLM sample at 1.
     pub temperature: Option<f32>,
     /// Keep this many of the likeliest tokens; at least 1.
     pub top_k: Option<usize>,
@@ -45,16 +45,16 @@ impl GenerationDefaults {
         let number =
             |key, range| json.get(key).number(range).map(|number| number.map(|number| number as f32));
         let temperature = match (json.get("do_sample").flag()?, number("temperature", 0.0..=1e3)?) {
-            (Some(false), _) | (None, None) => 0.0,
-            (Some(true) | None, Some(temperature)) => temperature,
-            (Some(true), None) => 1.0,
+            (Some(false), _) => Some(0.0),
+            (Some(true), None) => Some(1.0),
+            (_, temperature) => temperature,
         };
         // transformers turns top-k off with 0, and vLLM with -1.
         let top_k = json.get("top_k").integer(-1..=i32::MAX)?.filter(|&k| k > 0);
 
         Ok(Self {
             eos_token_ids,
-            temperature: Some(temperature),
+            temperature,
             top_k: top_k.map(|k| k as usize),
             top_p: number("top_p", 0.0..=1.0)?,
             min_p: number("min_p", 0.0..=1.0)?,

@@ -29,6 +29,8 @@ impl Parsers {
 
 /// An engine with all that turns requests into tokens, and tokens into answers.
 pub struct ServedModel {
+    /// Tells its weights from others, so that a batch job does not resume with another model.
+    pub digest: u64,
     pub(crate) names: Vec<String>,
     pub(crate) backend: Box<dyn Backend>,
     pub(crate) tokenizer: Tokenizer,
@@ -62,7 +64,7 @@ impl ServedModel {
         markers.sort_unstable();
         let (special_tokens, markers) = (tokenizer.special_token_ids().into(), markers.into());
         let compiler = OnceLock::new();
-        Self { names, backend, tokenizer, parsers, stop_tokens, special_tokens, markers, compiler }
+        Self { digest: 0, names, backend, tokenizer, parsers, stop_tokens, special_tokens, markers, compiler }
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -6,7 +6,7 @@ mod shard;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use raddle_core::Tensor;
+use raddle_core::{DType, Spec, Tensor, mix_bits};
 
 use self::index::INDEX_FILE;
 use self::shard::Shard;
@@ -65,6 +65,20 @@ impl Checkpoint {
         names.retain(|name| !used.contains(name) && !is_derived(name));
         names.sort_unstable();
         names
+    }
+
+    /// A hash of the start of each parameter, which is enough to tell a fine-tune from its base. Batch jobs
+    /// store it, so it must never change.
+    pub fn digest(&self, parameters: &[Parameter]) -> Result<u64> {
+        const SAMPLE_BYTES: usize = 256;
+        parameters.iter().try_fold(0, |digest, Parameter { name, shape }| {
+            let tensor = self.tensor(name, shape)?;
+            let start = tensor.view(0, Spec::new(DType::U8, [tensor.spec().bytes().min(SAMPLE_BYTES)]))?;
+            Ok(start
+                .to_vec::<u8>()?
+                .into_iter()
+                .fold(digest, |digest, byte| mix_bits(digest ^ u64::from(byte))))
+        })
     }
 
     /// Whether the checkpoint lists a tensor of this name.

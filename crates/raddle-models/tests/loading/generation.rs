@@ -36,11 +36,11 @@ fn sampling_settings_are_read() {
 #[test]
 fn a_model_is_greedy_unless_it_asks_for_sampling() {
     for (generation, temperature) in [
-        (json!({}), 0.0),
-        (json!({"do_sample": false, "temperature": 0.6}), 0.0),
-        (json!({"do_sample": true}), 1.0),
+        (json!({}), None),
+        (json!({"do_sample": false, "temperature": 0.6}), Some(0.0)),
+        (json!({"do_sample": true}), Some(1.0)),
     ] {
-        assert_eq!(load(json!({}), generation).unwrap().temperature, Some(temperature));
+        assert_eq!(load(json!({}), generation).unwrap().temperature, temperature);
     }
 }
 

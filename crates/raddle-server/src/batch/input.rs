@@ -39,6 +39,9 @@ impl Input {
         match start {
             [0xFF, 0xFE] | [0xFE, 0xFF] => unusable("is UTF-16, and JSON Lines is UTF-8; save it as UTF-8"),
             [0x1F, 0x8B] => unusable("is compressed; unpack it with gunzip"),
+            [b'[', _] => unusable(
+                "is a JSON array, and JSON Lines has one object on each line; `jq -c '.[]'` converts it",
+            ),
             _ => Ok(Self { path: path.into(), file }),
         }
     }
@@ -108,7 +111,7 @@ impl Line {
             )));
         }
         let mut fields = Fields::of_root(parse_json(text.trim_ascii_end())?)?;
-        let request = fingerprint(&json!([model.name(), fields.rest()]).to_string());
+        let request = fingerprint(&json!([model.digest, fields.rest()]).to_string());
         let identity = Identity { custom_id: fields.require("custom_id")?, request };
         Ok(Self { identity, asked: read_request(model, fields) })
     }

@@ -64,7 +64,7 @@ impl Output {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let unusable = |fault: &str| Err(Error::Unusable(format!("{} {fault}", path.display())));
         let failed = || Error::io(format!("write {}", path.display()));
-        if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        if path == Path::new("-") || path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return unusable("is not a plain file, which a job needs to resume; name a file");
         }
         let file = File::options().read(true).append(true).create(true).open(path).map_err(failed())?;

@@ -139,7 +139,10 @@ async fn page() -> impl IntoResponse {
 }
 
 async fn no_route(uri: Uri) -> ApiError {
-    let message = format!("there is no route {}; OpenAI's routes start with /v1", uri.path());
+    let message = format!(
+        "there is no route {}; answers come from /v1/chat/completions, /v1/completions and /v1/responses",
+        uri.path()
+    );
     ApiError::new(StatusCode::NOT_FOUND, message)
 }
 

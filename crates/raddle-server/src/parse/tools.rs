@@ -72,6 +72,8 @@ pub(crate) struct ToolParser {
     format: ToolFormat,
     names: Arc<[String]>,
     parallel: bool,
+    /// Whether a grammar allows nothing but calls, so that what is cut short is never an answer.
+    forced: bool,
     state: State,
     /// The text of what may be a call, until its name is known.
     doubtful: Option<String>,
@@ -79,12 +81,12 @@ pub(crate) struct ToolParser {
 }
 
 impl ToolParser {
-    pub fn new(format: ToolFormat, names: Arc<[String]>, parallel: bool) -> Self {
+    pub fn new(format: ToolFormat, names: Arc<[String]>, parallel: bool, forced: bool) -> Self {
         let (state, doubtful) = match format.markers().first() {
             Some(start) => (State::Text(Until::new(start)), None),
             None => (State::Due(String::new()), Some(String::new())),
         };
-        Self { format, names, parallel, state, doubtful, has_calls: false }
+        Self { format, names, parallel, forced, state, doubtful, has_calls: false }
     }
 
     pub(super) fn has_calls(&self) -> bool {
@@ -126,7 +128,7 @@ impl ToolParser {
             State::Text(until) => Some(until.finish()),
             _ => self.doubtful.take(),
         };
-        out.push(Delta::Content(held.unwrap_or_default()));
+        out.push(Delta::Content(held.filter(|_| !self.forced).unwrap_or_default()));
     }
 
     fn expect_call(&mut self, marker: String) {

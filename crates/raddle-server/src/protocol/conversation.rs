@@ -85,7 +85,9 @@ impl Conversation {
         sampling::constrain(&mut job, fields, grammar)?;
 
         let names = functions.iter().map(|function| function.name.clone()).collect();
-        job.parser = Parser::new(thinking, format.map(|format| ToolParser::new(format, names, *parallel)));
+        let forced = matches!(calling, Calling::Required);
+        job.parser =
+            Parser::new(thinking, format.map(|format| ToolParser::new(format, names, *parallel, forced)));
         job.prompts = vec![ids];
         Ok(job)
     }

@@ -182,7 +182,13 @@ impl Fields {
         for (name, value) in &self.rest {
             match UNSUPPORTED.iter().find(|(known, _)| known == name) {
                 Some((_, neutral)) if !equals(value, neutral) => {
-                    return Err(self.unsupported(name, "is not supported on this route; leave it out"));
+                    let fault = match name.starts_with("guided_") || name == "structured_outputs" {
+                        true => {
+                            "is not supported; give a JSON Schema in `response_format`, or `text.format` for responses"
+                        }
+                        false => "is not supported on this route; leave it out",
+                    };
+                    return Err(self.unsupported(name, fault));
                 }
                 None if !HARMLESS.contains(&name.as_str()) => warn_once(name),
                 _ => {}

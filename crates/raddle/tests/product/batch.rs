@@ -60,3 +60,26 @@ fn a_killed_job_resumes_with_each_id_once() {
     let (resumed, answered) = (summary["resumed"].as_u64().unwrap(), summary["answered"].as_u64().unwrap());
     assert!(resumed > 0 && resumed + answered == 400 && answers.len() == 400, "{summary}");
 }
+
+#[test]
+fn a_job_resumes_with_the_same_weights_alone_whatever_their_name() {
+    let folder = job(2);
+    let [input, output] = ["in", "out"].map(|name| folder.path().join(name).display().to_string());
+    let batch = |model: &str, input: &str, output: &str| {
+        let done = support::run(&["batch", model, "-i", input, "-o", output, "--served-model-name=m"], "");
+        String::from_utf8([done.stdout, done.stderr].concat()).unwrap()
+    };
+    assert!(batch(&fixture("llama"), &input, &output).contains("2 answered, 0 answered earlier"));
+    assert!(batch(support::Copy::of("llama").path(), &input, &output).contains("2 answered earlier"));
+    assert!(batch(&fixture("qwen2"), &input, &output).contains("from another model"));
+    // Records carry a hash of the weights and the request, which later versions must arrive at too.
+    assert!(
+        fs::read_to_string(&output).unwrap().contains("batch_req_eaa47b1904622821f07249640a9afd03"),
+        "{:?}",
+        fs::read_to_string(&output)
+    );
+
+    assert!(batch(&fixture("llama"), &input, "-").contains("not a plain file"));
+    fs::write(&input, "[\n  {}\n]\n").unwrap();
+    assert!(batch(&fixture("llama"), &input, &output).contains("JSON array"));
+}

@@ -252,3 +252,26 @@ fn bad_flags_are_named() {
         assert!(output.status.code() == Some(1) && stderr.contains(remedy), "{flag}: {stderr}");
     }
 }
+
+#[test]
+fn a_launch_line_and_a_request_written_for_vllm_work() {
+    let flags = ["--dtype=half", "--max_model_len=1K", "--tensor-parallel-size=1", "--enable-prefix-caching"];
+    let server = Server::start(&fixture("llama"), &flags);
+    let answer =
+        server.complete(&json!({"prompt": "warp", "n": 2, "seed": 1, "max_tokens": 30, "ignore_eos": true}));
+    assert_ne!(answer["choices"][0]["text"], answer["choices"][1]["text"]);
+    let (status, refusal) = server.post("/v1/completions", &json!({"prompt": vec![1; 1024]}));
+    assert!(status == 400 && refusal.to_string().contains("holds 1024"), "{refusal}");
+    let (status, refusal) = server.post("/v1/completions", &json!({"prompt": "a", "guided_json": {}}));
+    assert!(status == 400 && refusal.to_string().contains("response_format"), "{refusal}");
+}
+
+#[test]
+fn a_forced_call_that_is_cut_before_its_name_leaves_no_content() {
+    let server = Server::start(&fixture("llama"), &[]);
+    let request = json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3, "tool_choice": "required",
+        "tools": [{"type": "function", "function": {"name": "weave"}}]});
+    let (status, answer) = server.post("/v1/chat/completions", &request);
+    assert_eq!((status, &answer["choices"][0]["finish_reason"]), (200, &json!("length")), "{answer}");
+    assert_eq!(answer["choices"][0]["message"]["content"].as_str().unwrap_or_default(), "");
+}

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use raddle_core::mix_bits;
+use raddle_core::{Device, mix_bits};
 use raddle_engine::{Engine, EngineOptions, Event, Model, Request, RequestId, WeightSource};
 use raddle_lab::median;
 use raddle_models::hub::{self, Files};
@@ -94,6 +94,9 @@ impl Arguments {
             model.context()
         );
         let (device, dtype) = (model.device().clone(), model.dtype());
+        if matches!(device, Device::Sim(_)) {
+            tracing::warn!("the simulator is slow; keep `--context` and `--tokens` small");
+        }
         let mut options = EngineOptions::default();
         (options.max_model_len, options.max_num_seqs) = (Some(longest), Some(batch));
         options.kv_cache_tokens = Some(batch.saturating_mul(longest + 128));

@@ -16,7 +16,7 @@ mod terminal;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Fast language-model inference on GPUs and CPUs.
 #[derive(Parser)]
@@ -44,8 +44,19 @@ enum Command {
     Kernel(kernel::Arguments),
 }
 
+/// vLLM also takes its flags with underscores.
+fn with_underscores(arg: Arg) -> Arg {
+    match arg.get_long().filter(|name| name.contains('-')).map(|name| name.replace('-', "_")) {
+        Some(alias) => arg.alias(&*alias.leak()),
+        None => arg,
+    }
+}
+
 fn main() -> ExitCode {
-    let Cli { command } = Cli::parse();
+    let like_vllm = |command: clap::Command| command.mut_args(with_underscores);
+    let matches =
+        Cli::command().mut_subcommand("serve", like_vllm).mut_subcommand("batch", like_vllm).get_matches();
+    let Cli { command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     terminal::log_to_stderr();
     let result = match command {
         Command::Run(arguments) => arguments.run(),

@@ -20,9 +20,9 @@ enum DTypeChoice {
     Auto,
     #[value(alias = "bfloat16")]
     Bf16,
-    #[value(alias = "float16")]
+    #[value(aliases = ["float16", "half"])]
     F16,
-    #[value(alias = "float32")]
+    #[value(aliases = ["float32", "float"])]
     F32,
 }
 

@@ -21,7 +21,7 @@ pub struct ServedArguments {
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
     /// The longest sequence, prompt and answer together [default: the model's context]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = token_count)]
     max_model_len: Option<usize>,
     /// The most sequences that run at once
     #[arg(long, value_name = "N", default_value = "256")]
@@ -30,7 +30,7 @@ pub struct ServedArguments {
     #[arg(long, value_name = "SHARE")]
     gpu_memory_utilization: Option<f64>,
     /// The size of the KV cache, in place of --gpu-memory-utilization
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = token_count)]
     kv_cache_tokens: Option<usize>,
     /// Split the GPU's SMs between prefill and decode
     #[arg(long)]
@@ -50,6 +50,31 @@ pub struct ServedArguments {
     /// Use seeded random weights, for which the model needs only its config.json
     #[arg(long)]
     random_weights: bool,
+    #[command(flatten)]
+    _always: AlwaysSo,
+}
+
+/// Flags of vLLM that ask for nothing but what Raddle does anyway. It runs no code from a checkpoint.
+#[derive(Args)]
+#[command(about = None, long_about = None)]
+struct AlwaysSo {
+    #[arg(long, hide = true)]
+    enable_prefix_caching: bool,
+    #[arg(long, hide = true)]
+    enable_chunked_prefill: bool,
+    #[arg(long, hide = true)]
+    trust_remote_code: bool,
+    #[arg(long, hide = true, value_parser = ["1"])]
+    tensor_parallel_size: Option<String>,
+}
+
+/// As in vLLM, `k` and `m` are powers of 1000, and `K` and `M` of 1024.
+fn token_count(text: &str) -> Result<usize, String> {
+    let units = [('k', 1_000), ('K', 1 << 10), ('m', 1_000_000), ('M', 1 << 20)];
+    let scaled = units.into_iter().find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)));
+    let (digits, unit) = scaled.unwrap_or((text, 1));
+    let count = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
+    count.ok_or_else(|| "give a whole number, such as 32768, 32K or 32k".into())
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -88,9 +113,11 @@ impl ServedArguments {
             [] => vec![self.model.model.clone()],
             names => names.to_vec(),
         };
-        let eos_tokens = model.eos_token_ids().to_vec();
+        let (eos_tokens, digest) = (model.eos_token_ids().to_vec(), model.digest());
         let service = Service::start(model, &self.engine_options())?;
-        Ok(ServedModel::new(names, Box::new(service), tokenizer, &eos_tokens, parsers))
+        let mut served = ServedModel::new(names, Box::new(service), tokenizer, &eos_tokens, parsers);
+        served.digest = digest;
+        Ok(served)
     }
 
     fn engine_options(&self) -> EngineOptions {
