@@ -84,7 +84,7 @@ fn byte_order_marks_and_crlf_change_nothing() {
         .json("tokenizer_config.json", &json!({"tokenizer_class": "LlamaTokenizer"}))
         .json("special_tokens_map.json", &json!({"pad_token": "<pad>"}))
         .json("added_tokens.json", &json!({"<pad>": 265}))
-        .file("chat_template.jinja", "{% if true %}\n{{ pad_token }}a\nb{% endif %}\n");
+        .file("chat_template.jinja", "{% if messages %}\n{{ pad_token }}a\nb{% endif %}\n");
     let clean = folder.load().unwrap().encode_chat(&hello()).unwrap();
     for file in JSON_FILES.into_iter().chain(["chat_template.jinja"]) {
         let text = fs::read_to_string(folder.path(file)).unwrap();
