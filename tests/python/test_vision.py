@@ -77,9 +77,10 @@ def test_the_cpu_gives_libreyolos_features_and_boxes(size, side, tmp_path):
 )
 def test_the_kernels_give_them_in_f16(device, size, side, tmp_path):
     model, batch = seeded_model(size, side), torch.randn(1, 3, side, side)
-    *features, logits, boxes = Detector(saved(model.state_dict(), tmp_path), device, size=side)._run(
-        batch, 0, 5
-    )
+    detector = Detector(saved(model.state_dict(), tmp_path), device, size=side)
+    *features, logits, boxes = detector._run(batch, 0, 5)
+    if device == "cuda":
+        assert torch.equal(detector(batch.cuda())[1], boxes.cuda())
     maps, exact_logits, exact_boxes = reference(model, batch)
     assert max(error(got, exact.flatten(2).mT) for got, exact in zip(features, maps, strict=True)) < 1e-2
     # Rounding changes which queries just make the cut.

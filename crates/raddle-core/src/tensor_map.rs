@@ -1,8 +1,9 @@
 //! The recipe of a Hopper tensor map, which becomes one once its tensor has an address.
 
 pub use raddle_cuda::MapDimension;
+use raddle_cuda::MapElement;
 
-use crate::{Arg, DType};
+use crate::{Arg, DType, Result, invalid};
 
 /// How the copy engine sees an operand or a workspace range, and the box that one copy moves.
 ///
@@ -34,6 +35,18 @@ impl TensorMap {
         let stride_bytes = if unused { Self::ALIGNMENT } else { stride * self.dtype.size() };
         self.dimensions.push(MapDimension { size, stride_bytes, boxed });
         self
+    }
+
+    /// The driver's name for the type. The simulator asks too, so that it takes no map that a card would refuse.
+    pub(crate) fn element(&self) -> Result<MapElement> {
+        Ok(match self.dtype {
+            DType::U8 => MapElement::U8,
+            DType::I32 => MapElement::I32,
+            DType::F16 => MapElement::F16,
+            DType::BF16 => MapElement::BF16,
+            DType::F32 => MapElement::F32,
+            other => return Err(invalid!("a tensor map cannot hold {other}")),
+        })
     }
 
     /// The width of the swizzle in bytes, or 0 for none.

@@ -1,13 +1,13 @@
 //! Turns plans into one CUDA graph.
 #![allow(unsafe_code)]
 
-use raddle_cuda::{Function, Gpu, Graph, KernelLaunch, MapElement};
+use raddle_cuda::{Function, Gpu, Graph, KernelLaunch};
 
 use super::BoundCall;
 use super::encode::{check_alignment, encode};
 use super::planned::Planned;
 use crate::buffer::Buffer;
-use crate::{Arg, DType, Launch, Residency, Result, Tensor, TensorMap, invalid, require};
+use crate::{Arg, Launch, Residency, Result, Tensor, TensorMap, invalid, require};
 
 pub(super) fn capture(
     gpu: &Gpu,
@@ -115,11 +115,5 @@ impl Encoder<'_> {
 }
 
 pub(super) fn tensor_map(gpu: &Gpu, map: &TensorMap, address: u64) -> Result<Vec<u8>> {
-    let element = match map.dtype {
-        DType::F16 => MapElement::F16,
-        DType::BF16 => MapElement::BF16,
-        DType::F32 => MapElement::F32,
-        other => return Err(invalid!("a tensor map cannot hold {other}")),
-    };
-    Ok(gpu.tensor_map(address, element, &map.dimensions, map.swizzle_bytes())?)
+    Ok(gpu.tensor_map(address, map.element()?, &map.dimensions, map.swizzle_bytes())?)
 }

@@ -10,7 +10,7 @@ use super::BoundCall;
 use super::encode::{check_alignment, encode};
 use super::planned::Planned;
 use crate::buffer::Buffer;
-use crate::{Access, Arg, DType, Launch, MapDimension, Result, Simulator, Spec, Tensor, TensorMap, invalid};
+use crate::{Access, Arg, Launch, MapDimension, Result, Simulator, Spec, Tensor, TensorMap, invalid};
 
 /// The launches of a program, with their buffers.
 pub(super) struct Script {
@@ -54,13 +54,12 @@ fn runs(spec: &Spec, span: Range<usize>) -> Vec<Range<usize>> {
 }
 
 fn encode_map(map: &TensorMap, address: u64) -> Result<Vec<u8>> {
-    let element = match map.dtype {
-        DType::F32 => MapElement::F32,
-        DType::F16 => MapElement::F16,
-        DType::BF16 => MapElement::BF16,
-        DType::I32 => MapElement::I32,
-        DType::U8 => MapElement::U8,
-        other => return Err(crate::invalid!("a tensor map cannot hold {other}")),
+    let element = match map.element()? {
+        raddle_cuda::MapElement::U8 => MapElement::U8,
+        raddle_cuda::MapElement::I32 => MapElement::I32,
+        raddle_cuda::MapElement::F16 => MapElement::F16,
+        raddle_cuda::MapElement::BF16 => MapElement::BF16,
+        raddle_cuda::MapElement::F32 => MapElement::F32,
     };
     let dimensions = map.dimensions.iter().map(|&MapDimension { size, stride_bytes, boxed }| {
         raddle_sim::MapDimension { size, stride_bytes, boxed }

@@ -103,14 +103,17 @@ impl Memory {
         Ok(())
     }
 
-    /// Queues a copy of a range of `source`, which is on the same opened card.
+    /// Queues a copy of a range of `source`. If that belongs to another queue or card, it waits for both.
     pub fn copy_from(&self, offset: usize, source: &Memory, range: Range<usize>) -> Result<()> {
-        if self.gpu != source.gpu {
-            return Err(CudaError::Invalid("a copy between two GPUs must go through the host".into()));
-        }
         let (to, from) = (self.span(offset, range.len())?, source.span(range.start, range.len())?);
-        // SAFETY: both ranges are inside their allocations.
-        unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, range.len(), self.gpu.stream().enter()?)) }
+        let crosses = self.gpu != source.gpu;
+        if crosses {
+            source.gpu.synchronize()?;
+        }
+        // SAFETY: both ranges are inside their allocations. With unified addressing, the driver finds their cards.
+        unsafe { driver!(cuMemcpyAsync(to, from, range.len(), self.gpu.stream().enter()?)) }?;
+        // The source's queue does not know of this copy, and could write or free the range under it.
+        if crosses { self.gpu.synchronize() } else { Ok(()) }
     }
 
     /// Copies to the host, after all queued work.

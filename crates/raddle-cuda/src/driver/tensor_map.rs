@@ -20,6 +20,8 @@ pub struct MapDimension {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum MapElement {
+    U8,
+    I32,
     F16,
     BF16,
     F32,
@@ -47,6 +49,8 @@ impl Gpu {
         let (sizes, strides) = (field(|dim| dim.size), field(|dim| dim.stride_bytes));
         let boxed = field(|dim| dim.boxed).map(|extent| u32::try_from(extent).unwrap_or(u32::MAX));
         let element = match element {
+            MapElement::U8 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            MapElement::I32 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
             MapElement::F16 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             MapElement::BF16 => DataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             MapElement::F32 => DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
