@@ -26,15 +26,18 @@ enum Owner {
 impl Gpu {
     /// Allocates memory with undefined contents.
     pub fn allocate(&self, bytes: usize) -> Result<Memory> {
-        let (free, total) = self.memory()?;
+        if bytes == 0 {
+            // Most single calls have an empty arena, and the driver would take longer over it than they run.
+            return Ok(Memory { gpu: self.clone(), address: 0, bytes, owner: Owner::Lender });
+        }
+        self.context().enter()?;
         let mut address = 0;
-        let code = if bytes > total {
-            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY
-        } else {
-            // SAFETY: `memory` made the context current, and the pointer is to a live local.
-            unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) }
-        };
-        if code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+        // SAFETY: the context is current, and the pointer is to a live local.
+        let code = unsafe { sys::cuMemAlloc_v2(&mut address, bytes) };
+        if code != sys::CUresult::CUDA_SUCCESS
+            && let (free, total) = self.memory()?
+            && (code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY || bytes > total)
+        {
             return Err(CudaError::OutOfMemory { needed: bytes, free, total });
         }
         status("cuMemAlloc", code).map(|()| Memory {
@@ -86,6 +89,9 @@ impl Memory {
     /// Queues setting a range to `byte`.
     pub fn fill(&self, range: Range<usize>, byte: u8) -> Result<()> {
         let address = self.span(range.start, range.len())?;
+        if range.is_empty() {
+            return Ok(());
+        }
         // SAFETY: the range is inside the allocation.
         unsafe { driver!(cuMemsetD8Async(address, byte, range.len(), self.gpu.stream().enter()?)) }
     }
@@ -106,6 +112,9 @@ impl Memory {
     /// Queues a copy of a range of `source`. If that belongs to another queue or card, it waits for both.
     pub fn copy_from(&self, offset: usize, source: &Memory, range: Range<usize>) -> Result<()> {
         let (to, from) = (self.span(offset, range.len())?, source.span(range.start, range.len())?);
+        if range.is_empty() {
+            return Ok(());
+        }
         let crosses = self.gpu != source.gpu;
         if crosses {
             source.gpu.synchronize()?;
@@ -119,6 +128,9 @@ impl Memory {
     /// Copies to the host, after all queued work.
     pub fn read(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
         let (address, bytes) = (self.span(offset, destination.len())?, destination.len());
+        if bytes == 0 {
+            return self.gpu.synchronize();
+        }
         let stream = self.gpu.stream().enter()?;
         // SAFETY: the range is inside the allocation, and the borrow lasts until the wait below.
         unsafe { driver!(cuMemcpyDtoHAsync_v2(destination.as_mut_ptr().cast(), address, bytes, stream)) }?;
