@@ -27,6 +27,9 @@ DEVICE void stage_vector(T* destination, const T* source, int valid) {
     else *reinterpret_cast<Vector<T, 8>*>(destination) = load_vector<8, false>(source, valid);
 }
 
+// Asks L2 for the 128 bytes around an address. It is no access, so it may come before any wait.
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Closes a group of this thread's copies. An empty group counts too.
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -6,8 +6,11 @@ constexpr int WARP_SIZE = 32;
 constexpr int WARPS = THREADS / WARP_SIZE;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-// The second bound keeps the assembler from spilling registers for the sake of more resident blocks.
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
+// The blocks that an SM must have registers for. With no bound, the assembler would spill for the sake of more.
+#ifndef RESIDENT_BLOCKS
+#define RESIDENT_BLOCKS 1
+#endif
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void
 
 DEVICE int lane_index() { return threadIdx.x % WARP_SIZE; }
 DEVICE int warp_index() { return threadIdx.x / WARP_SIZE; }
