@@ -11,6 +11,8 @@ _NUMPY = library_of("", numpy.empty(0))
 
 def find_library(value: object) -> Library | None:
     """The library of an array, and None for anything else."""
+    if value is None:
+        return None
     try:
         return _NUMPY if isinstance(value, numpy.ndarray) else library_of("", value)
     except TypeError:

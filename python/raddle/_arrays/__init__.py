@@ -54,6 +54,7 @@ _LIBRARIES = [
     ("jax", "Array", "_jax"),
 ]
 _BY_TYPE: dict[type, Library] = {}
+_DTYPE_NAMES: dict[object, str] = {}
 
 
 def library_of(argument: str, array: object) -> Library:
@@ -80,4 +81,7 @@ def _find(argument: str, array: object) -> Library:
 
 def dtype_name(dtype: object) -> str:
     """The name that all libraries have for a type. NumPy's leaves the byte order out."""
-    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    # NumPy builds a name anew each time, which takes microseconds.
+    return _DTYPE_NAMES.get(dtype) or _DTYPE_NAMES.setdefault(dtype, str(getattr(dtype, "name", dtype)))

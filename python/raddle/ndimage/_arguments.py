@@ -1,6 +1,5 @@
 """The arguments that the functions share, with the exceptions that SciPy raises for them."""
 
-import json
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -32,7 +31,7 @@ def nonzero(array: Array) -> Array:
 
 def lattice(array: Array) -> str:
     """The `shape` attribute, in which a lone element has one axis."""
-    return json.dumps(list(array.shape) or [1])
+    return str(list(array.shape) or [1])
 
 
 def chosen_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
@@ -50,7 +49,7 @@ def chosen_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
 
 
 def for_each_axis(name: str, value: Any, count: int) -> list[Any]:
-    values = list(value) if numpy.iterable(value) and not isinstance(value, str) else [value] * count
+    values = [value] * count if isinstance(value, int | str) or not numpy.iterable(value) else list(value)
     if len(values) != count:
         raise RuntimeError(f"`{name}` has {len(values)} entries, but must have one for each of {count} axes")
     return values

@@ -1,5 +1,6 @@
 """Morphology of masks. Any element that is not zero is set, and results are `bool`."""
 
+import functools
 import json
 import operator
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import numpy
 
 from raddle._arraylike import find_library, on_host
-from raddle._arrays import Array
+from raddle._arrays import Array, Shape
 from raddle._attributes import Json
 from raddle._operator import Operator
 from raddle.ndimage._arguments import (
@@ -62,7 +63,16 @@ def _members(structure: Any, axes: Sequence[int]) -> Array:
 def _taps(
     members: Array, origin: Origin, axes: Sequence[int], ndim: int, *, reflect: bool, negate: bool
 ) -> Array:
-    shifts = origins(origin, len(axes))
+    placement = (tuple(origins(origin, len(axes))), tuple(axes), ndim, reflect, negate)
+    # Working them out takes longer than a GPU takes to filter a picture.
+    make = _kept_taps if members.size <= _MOST_KEPT_MEMBERS else _made_taps
+    return make(members.tobytes(), members.shape, *placement)
+
+
+def _made_taps(
+    flags: bytes, shape: Shape, origin: Sequence[int], axes: Sequence[int], ndim: int, reflect: bool, negate: bool
+) -> Array:
+    members, shifts = numpy.frombuffer(flags, bool).reshape(shape), origin
     if reflect:
         members, shifts = numpy.flip(members), reflected(shifts, members.shape)
     center = centers(members, shifts, axes, ndim)
@@ -70,6 +80,10 @@ def _taps(
         raise IndexError(f"the origin {origin} is outside a structure of shape {members.shape}")
     rows = offsets(members, center, axes, ndim)
     return numpy.concatenate([rows, numpy.full((len(rows), 1), negate, "int32")], axis=1)
+
+
+_MOST_KEPT_MEMBERS = 4096
+_kept_taps = functools.lru_cache(maxsize=64)(_made_taps)
 
 
 def _run(

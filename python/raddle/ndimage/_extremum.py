@@ -1,6 +1,7 @@
 """The minimum or the maximum over a neighbourhood, of which all grey morphology is made."""
 
 import dataclasses
+import functools
 import json
 import warnings
 from collections.abc import Sequence
@@ -49,6 +50,17 @@ def _mode(mode: Any) -> str:
 def _require_inside(center: Sequence[int], sizes: Sequence[int]) -> None:
     if not all(0 <= at < size for at, size in zip(center, sizes, strict=True)):
         raise ValueError(f"invalid origin: it is outside a neighbourhood of shape {tuple(sizes)}")
+
+
+@functools.lru_cache(maxsize=256)
+def _windows(ndim: int, *filtered: tuple[int, int, int, str]) -> str:
+    """The attribute of a box, from the axis, size, origin and mode of each side."""
+    windows = [{"size": 1, "before": 0, "mode": "nearest"}] * max(ndim, 1)
+    for axis, size, origin, mode in filtered:
+        if size > 1:
+            _require_inside([size // 2 + origin], [size])
+            windows[axis] = {"size": size, "before": size // 2 + origin, "mode": mode}
+    return json.dumps(windows)
 
 
 def grey_array(input: Any) -> Array:
@@ -133,16 +145,12 @@ class Neighbourhood:
         return cast(result, dtype)
 
     def _over_box(self, input: Array, _: Library, is_cast: bool, attributes: dict[str, Any]) -> Array:
-        windows = [{"size": 1, "before": 0, "mode": "nearest"}] * max(input.ndim, 1)
         modes = list(map(_mode, for_each_axis("mode", self.mode, len(self.axes))))
-        for axis, size, origin, mode in zip(self.axes, self.sizes, self.origin, modes, strict=True):
-            if size > 1:
-                _require_inside([size // 2 + origin], [size])
-                windows[axis] = {"size": size, "before": size // 2 + origin, "mode": mode}
+        windows = _windows(input.ndim, *zip(self.axes, self.sizes, self.origin, modes, strict=True))
         if is_cast and "constant" in modes and self.cval != 0:
             # The output's type may hold a constant that the input's cannot.
             input = cast(input, "float64")
-        return input if 0 in input.shape else _BOX(input, windows=json.dumps(windows), **attributes)
+        return input if 0 in input.shape else _BOX(input, windows=windows, **attributes)
 
     def _over_members(
         self, input: Array, library: Library, is_cast: bool, attributes: dict[str, Any]

@@ -20,6 +20,8 @@ use crate::launch::{longs, only, over};
 const MOST_IN_REGISTERS: usize = 15;
 /// The rows of results that such a thread makes.
 const STRIP_ROWS: usize = 16;
+/// Those at an edge take longer, and keep their whole block on its SM.
+const STRIP_THREADS: usize = 64;
 
 /// A box's extent along one axis.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -70,16 +72,13 @@ impl Problem {
         } else {
             let vector = (16 / self.dtype.size()).min(4);
             let strip = if rows < STRIP_ROWS { 1 } else { STRIP_ROWS };
-            over(
-                planes * rows.div_ceil(strip) * columns.div_ceil(vector),
-                source!("strips.cu"),
-                "box_extremum",
-            )
-            .define("VECTOR", vector)
-            .define("STRIP", strip)
-            .define("HEIGHT", down.size)
-            .define("WIDTH", across.size)
-            .define("LEFT", across.before)
+            let blocks = (planes * rows.div_ceil(strip) * columns.div_ceil(vector)).div_ceil(STRIP_THREADS);
+            Launch::new(source!("strips.cu"), "box_extremum", [blocks, 1, 1], STRIP_THREADS)
+                .define("VECTOR", vector)
+                .define("STRIP", strip)
+                .define("HEIGHT", down.size)
+                .define("WIDTH", across.size)
+                .define("LEFT", across.before)
         };
         launch.headers(HEADERS).define("ELEMENT", self.dtype).define("MAXIMUM", self.call.maximum).args([
             longs([planes, rows, columns, down.size, down.before]),

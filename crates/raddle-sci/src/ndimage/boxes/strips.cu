@@ -1,4 +1,5 @@
 // The extremum over HEIGHT x WIDTH, in one pass. A thread makes STRIP rows of VECTOR results in its registers.
+#include "async_copy.cuh"
 #include "extremum.cuh"
 #include "lattice.cuh"
 
@@ -73,6 +74,9 @@ KERNEL box_extremum(Pass pass, Mode down, Mode across, Scalar constant, const EL
     i64 sources[SPAN];
 #pragma unroll
     for (int i = 0; i < SPAN; ++i) sources[i] = inside(left - LEFT + i, pass.columns, across);
+    // Each turn of the loop waits for its row, which should not have to come from further than L2.
+#pragma unroll 1
+    for (i64 row = max(first_row, 0ll); row < min(first_row + TALL, pass.rows); ++row) prefetch_line(input + row * pass.columns + left);
     ELEMENT recent[VECTOR][HEIGHT] = {};
 #pragma unroll 1
     for (int row = 0; row < min(pass.rows - top, i64(STRIP)) + HEIGHT - 1; ++row) {

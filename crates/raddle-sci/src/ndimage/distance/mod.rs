@@ -17,6 +17,8 @@ use crate::launch::{longs, only, over};
 
 /// Each launch along an axis solves this many times as many positions as those before it.
 const RADIX: usize = 8;
+/// The lengths of rows that a warp walks in the first pass.
+const WALKED: std::ops::RangeInclusive<usize> = 16..=16384;
 
 /// How steps along the axes add up to a distance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -163,6 +165,7 @@ impl Op for Distance {
             case("a picture", Edge, &[70, 67], &[0, 1], Euclidean, 0.99, true, false),
             case("a volume with sampling", Edge, &[9, 11, 10], &[0, 1, 2], Euclidean, 0.98, false, true),
             case("a batch, some with no zero", Edge, &[5, 12, 3], &[0, 2], Euclidean, 0.95, true, true),
+            case("long rows, some with no zero", Edge, &[12, 150], &[0, 1], Euclidean, 0.99, true, true),
             case("taxicab", Edge, &[20, 19], &[0, 1], Taxicab, 0.97, false, true),
             case("chessboard", Edge, &[10, 9, 12], &[0, 1, 2], Chessboard, 0.99, false, true),
             case("chessboard, no zero", Edge, &[3, 2, 9], &[1, 2], Chessboard, 2.0, false, true),
@@ -215,14 +218,18 @@ impl Op for Distance {
         let costs = plan.reserve(cost_planes * elements * size_of::<f64>());
         let choices = plan.reserve(choice_planes * elements * size_of::<i32>());
         let axes = p.lattice.bits_of(&p.call.axes)?;
-        let launch = |items, entry, is_first: bool| {
+        let launch = |items, entry, is_first: bool, solved: usize| {
             let weights = Arg::Struct(p.weights.iter().copied().map(Arg::Double).collect());
             (p.lattice.launch(over(items, source!("distance.cu"), entry)))
                 .define("METRIC", p.call.metric as usize)
                 .define("RADIX", RADIX)
                 .define("IS_FIRST", is_first)
+                .define("SOLVED", solved)
                 .args([Arg::Struct(vec![weights, axes.clone(), Arg::Int(p.call.phantom.into())])])
-                .args([Arg::Operand("input"), costs.clone(), choices.clone(), Arg::Operand("distances")])
+                .args([
+                    Arg::Operand("input"),
+                    Arg::Struct(vec![costs.clone(), choices.clone(), Arg::Operand("distances")]),
+                ])
         };
         for (pass, &axis) in p.call.axes.iter().rev().enumerate() {
             let length = p.lattice.0[axis];
@@ -232,14 +239,21 @@ impl Op for Distance {
                 plane(pass, cost_planes),
                 plane(pass, choice_planes),
             ];
-            let levels = (length - 1).max(1).ilog(RADIX) + 1;
+            let (stride, lines) = (p.lattice.stride(axis), elements / length);
+            // With a step of no length, the last zero is as near as any.
+            let is_walked = pass == 0 && stride == 1 && WALKED.contains(&length) && p.weights[axis] > 0.0;
+            let levels = if is_walked { 1 } else { (length - 1).max(1).ilog(RADIX) + 1 };
             for level in (0..levels).rev() {
                 let step = RADIX.pow(level);
-                let positions = length.div_ceil(step);
-                let items = elements / length * positions;
+                let (entry, positions, solved) = match level {
+                    _ if is_walked => ("nearest_in_rows", 32, 1),
+                    0 if levels > 1 => ("nearest_along", length.div_ceil(RADIX), RADIX - 1),
+                    _ => ("nearest_along", length.div_ceil(step), 1),
+                };
+                let items = lines * positions;
                 let flags = [level + 1 == levels, pass + 1 == passes, level > 0 || p.call.indices];
-                plan.launches.push(launch(items, "nearest_along", pass == 0).args([
-                    longs([items, positions, p.lattice.stride(axis)].into_iter().chain(planes)),
+                plan.launches.push(launch(items, entry, pass == 0, solved).args([
+                    longs([items, positions, stride].into_iter().chain(planes)),
                     Arg::Double(p.weights[axis]),
                     Arg::Double(p.weights[axis].recip()),
                     Arg::Struct(
@@ -249,7 +263,7 @@ impl Op for Distance {
             }
         }
         if p.call.indices {
-            plan.launches.push(launch(elements, "trace_indices", false).args([Arg::Operand("indices")]));
+            plan.launches.push(launch(elements, "trace_indices", false, 1).args([Arg::Operand("indices")]));
         }
         Ok(plan)
     }
