@@ -24,6 +24,13 @@ const MOST_CAPACITY: usize = 1 << 40;
 /// Small calls stay on one thread.
 const KEYS_A_TASK: usize = 1 << 12;
 
+const BUCKETS: raddle_core::Source = source!("buckets.cuh");
+
+/// The threads for `each_key`. A block lasts as long as its longest search, which evens out over several keys.
+fn key_threads(keys: usize) -> usize {
+    keys.div_ceil((keys >> 20).clamp(2, 16))
+}
+
 /// A number below `count`, from the high bits of a hash.
 #[inline(always)]
 fn scaled(hash: u64, count: usize) -> usize {

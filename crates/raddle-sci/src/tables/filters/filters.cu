@@ -1,5 +1,5 @@
-// The cuckoo and Bloom filters, with a thread for each key. It mirrors blocks.rs.
-#include "grid.cuh"
+// The cuckoo and Bloom filters. It mirrors blocks.rs.
+#include "buckets.cuh"
 
 using Block = Vector<u64, 4>;
 
@@ -22,12 +22,13 @@ KERNEL bloom_insert(Block* blocks, u64 size, const KEY* keys, i64 count) {
 }
 
 KERNEL bloom_query(const Block* __restrict__ blocks, u64 size, const KEY* __restrict__ keys, i64 count, u8* found) {
-    if (thread_in_grid() >= count) return;
-    u64 hash = mix_bits(keys[thread_in_grid()]), missing = 0;
-    Block block = blocks[__umul64hi(hash, size)], bits = bloom_bits(hash);
+    each_key(keys, count, [&](i64 index, KEY key, bool exists) {
+        u64 hash = mix_bits(key), missing = 0;
+        Block block = read_bucket<false>(blocks, __umul64hi(hash, size)), bits = bloom_bits(hash);
 #pragma unroll
-    for (int word = 0; word < 4; ++word) missing |= bits.at[word] & ~block.at[word];
-    found[thread_in_grid()] = missing == 0;
+        for (int word = 0; word < 4; ++word) missing |= bits.at[word] & ~block.at[word];
+        if (exists) found[index] = missing == 0;
+    });
 }
 
 // The top bit of the first of a word's four tags that is `tag`, and perhaps bits above it.
@@ -118,11 +119,15 @@ KERNEL cuckoo_change(Block* blocks, u64 size, const KEY* keys, i64 count, u8* do
 }
 
 KERNEL cuckoo_query(const Block* __restrict__ blocks, u64 size, const KEY* __restrict__ keys, i64 count, u8* found) {
-    if (thread_in_grid() >= count) return;
-    auto is_taken = [&](Seat seat) {
-        Block block = blocks[seat.bucket];
-        return (matches(block.at[0], seat.tag) | matches(block.at[1], seat.tag) | matches(block.at[2], seat.tag) | matches(block.at[3], seat.tag)) != 0;
-    };
-    Seat seat = Seat::first(keys[thread_in_grid()], size);
-    found[thread_in_grid()] = is_taken(seat) || is_taken(seat.other(size));
+    each_key(keys, count, [&](i64 index, KEY key, bool exists) {
+        Seat seat = Seat::first(key, size);
+        auto is_in = [&](i64 bucket) {
+            u64 any = 0;
+#pragma unroll
+            for (u64 word : read_bucket<false>(blocks, bucket).at) any |= matches(word, seat.tag);
+            return any != 0;
+        };
+        bool is_in_first = is_in(seat.bucket), is_in_other = is_in(is_in_first ? NO_BUCKET : i64(seat.other(size).bucket));
+        if (exists) found[index] = is_in_first || is_in_other;
+    });
 }

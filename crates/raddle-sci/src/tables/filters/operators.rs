@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::blocks::{Block, Seat, bloom_bits, cuckoo_insert, has_all};
 use crate::launch::{GRID, THREADS, clear, only};
 use crate::run::stored;
+use crate::tables::{BUCKETS, key_threads};
 use crate::tables::{Integers, KEYS_A_TASK};
 
 pub const BLOCKS: Operand = Operand::new(In, "blocks", &["words"], &[DType::U64]).long();
@@ -45,9 +46,10 @@ impl Problem {
     }
 
     fn launch(&self, entry: &'static str, items: usize, threads: usize) -> Launch {
-        (Launch::new(source!("filters.cu"), entry, [items.div_ceil(threads), 1, 1], threads).headers(&[GRID]))
-            .define("KEY", self.key)
-            .args([Arg::Operand("blocks"), Arg::Long(self.size), Arg::Operand("keys"), Arg::Long(self.count)])
+        (Launch::new(source!("filters.cu"), entry, [items.div_ceil(threads), 1, 1], threads)
+            .headers(&[GRID, BUCKETS]))
+        .define("KEY", self.key)
+        .args([Arg::Operand("blocks"), Arg::Long(self.size), Arg::Operand("keys"), Arg::Long(self.count)])
     }
 }
 
@@ -260,6 +262,6 @@ impl Op for Query {
 
     fn plan(p: &Problem, _: &Config, _: &GpuInfo) -> Result<Plan> {
         let entry = if p.flag { "cuckoo_query" } else { "bloom_query" };
-        Ok(p.launch(entry, p.count, THREADS).args([Arg::Operand("found")]).into())
+        Ok(p.launch(entry, key_threads(p.count), THREADS).args([Arg::Operand("found")]).into())
     }
 }

@@ -191,7 +191,9 @@ impl Op for Settle {
         let (steps, flags) = if action == Action::Assign { (4, p.count) } else { (1, 0) };
         let is_last = plan.reserve(flags);
         plan.launches.extend((0..steps).map(|step| {
-            (p.launch(source!("change.cu"), "table_settle").args(["places", "values"].map(Arg::Operand)))
+            p.slots
+                .launch(p.count, source!("change.cu"), "table_settle", p.types)
+                .args(["places", "values"].map(Arg::Operand))
                 .args([is_last.clone(), Arg::Long(p.count), Arg::Int(action as usize + step), Arg::Fault])
         }));
         Ok(plan)

@@ -13,6 +13,8 @@ use slots::Slots;
 pub use slots::WORDS;
 pub use table::Table;
 
+use super::key_threads;
+
 const KEYS: Operand = Operand::new(Access::In, "keys", &["count"], WORDS).long();
 
 /// Evaluates `$body` with `$words` as the slice of a host operand of either type.
@@ -58,7 +60,8 @@ impl Batch {
         }
     }
 
+    /// For a kernel that takes its keys by `each_key`.
     fn launch(&self, source: Source, entry: &'static str) -> Launch {
-        self.slots.launch(self.count, source, entry, self.types)
+        self.slots.launch(key_threads(self.count), source, entry, self.types)
     }
 }

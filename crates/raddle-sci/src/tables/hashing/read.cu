@@ -2,11 +2,11 @@
 #include "slots.cuh"
 
 KERNEL table_find(Table table, const KEY* __restrict__ keys, u8* __restrict__ found, VALUE* __restrict__ values, i64 count) {
-    i64 index = thread_in_grid();
-    if (index >= count) return;
-    Entry entry = table.find<false>(Probe(keys[index], table.buckets));
-    found[index] = entry.slot >= 0;
-    if (STRIDE == 2) values[index] = entry.value;
+    each_key(keys, count, [&](i64 index, WORD key, bool exists) {
+        Entry entry = table.find<false>(Probe(key, exists, table.buckets));
+        if (exists) found[index] = entry.slot >= 0;
+        if (exists && STRIDE == 2) values[index] = entry.value;
+    });
 }
 
 DEVICE bool is_in_use(const Table& table, u64 slot) {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use raddle_core::{Arg, DType, Element, Launch, Operands, Result, Source, mix_bits, require};
 
 use crate::launch::{GRID, over};
+use crate::tables::BUCKETS;
 use crate::tables::scaled;
 
 /// What memory delivers in one access.
@@ -142,7 +143,7 @@ impl Slots {
         entry: &'static str,
         [key, value]: [DType; 2],
     ) -> Launch {
-        const HEADERS: &[Source] = &[GRID, source!("slots.cuh")];
+        const HEADERS: &[Source] = &[GRID, BUCKETS, source!("slots.cuh")];
         (over(items, source, entry).headers(HEADERS))
             .define("WORD", self.word)
             .define("STRIDE", self.stride)

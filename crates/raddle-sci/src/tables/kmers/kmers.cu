@@ -22,14 +22,14 @@ struct Tile {
 
     template <int LENGTH> DEVICE u64 hash(int at) const {
         if constexpr (LENGTH > 32) {
-            return hash<32>(at) + hash<32>(at + LENGTH - 32);
+            return mix_bits(hash<32>(at)) + mix_bits(hash<32>(at + LENGTH - 32));
         } else {
             auto pair = [](u32 low, u32 high) { return u64(high) << 32 | low; };
             u32 low = plane<LENGTH>(0, at), high = plane<LENGTH>(1, at);
             u64 key = pair(low, high);
             if constexpr (PLANES > 2) key = mix_bits(mix_bits(key) + pair(plane<LENGTH>(2, at), plane<LENGTH>(3, at))) ^ plane<LENGTH>(4, at);
             if constexpr (CANONICAL) key = min(key, pair(__brev(low) >> (32 - LENGTH), __brev(~high) >> (32 - LENGTH)));
-            return mix_bits(key);
+            return u32(key) * 0xbf58476d1ce4e5b9ull + (key >> 32) * 0x94d049bb133111ebull + 0x9e3779b97f4a7c15ull;
         }
     }
 
@@ -39,12 +39,25 @@ struct Tile {
     }
 };
 
+// An s-mer's hash has a byte for each word of a block.
+DEVICE u32 bit_of(u32 smer, int word) { return __byte_perm(smer, 0, 0x4440 + word); }
+
 // Calls `visit(i, is_kmer, shard, smers)` for each of the thread's windows, where `smers` are its SMERS hashes.
 template <class Visit> DEVICE void each_window(const u8* sequence, i64 windows, u64 shards, Visit visit) {
     __shared__ Tile tile;
     i64 start = i64(blockIdx.x) * TILE;
-    for (int at = threadIdx.x; at < 32 * PLANE_WORDS; at += THREADS) {
-        u32 byte = start + at < windows + KMER - 1 ? sequence[start + at] : 0, letter = (byte & 0xdf) - 'A';
+    // All of a thread's bytes travel together.
+    u32 bytes[ceil_div(32 * PLANE_WORDS, THREADS)];
+#pragma unroll
+    for (int first = 0; first < 32 * PLANE_WORDS; first += THREADS) {
+        int at = first + threadIdx.x;
+        bytes[first / THREADS] = at < 32 * PLANE_WORDS && start + at < windows + KMER - 1 ? sequence[start + at] : 0;
+    }
+#pragma unroll
+    for (int first = 0; first < 32 * PLANE_WORDS; first += THREADS) {
+        int at = first + threadIdx.x;
+        if (at >= 32 * PLANE_WORDS) break;
+        u32 byte = bytes[first / THREADS], letter = (byte & 0xdf) - 'A';
         u32 code = PLANES == 2 ? byte >> 1 : letter;
 #pragma unroll
         for (int plane = 0; plane <= PLANES; ++plane) {
@@ -55,22 +68,22 @@ template <class Visit> DEVICE void each_window(const u8* sequence, i64 windows, 
     __syncthreads();
     for (int at = threadIdx.x; at < HASHED; at += THREADS) {
         tile.mmers[at] = tile.hash<MMER>(at);
-        tile.smers[at] = tile.hash<SMER>(at);
+        tile.smers[at] = tile.hash<SMER>(at) >> 32 & 0x3f3f3f3f;
     }
     __syncthreads();
 
     int first = threadIdx.x * RUN;
     auto mmers = *reinterpret_cast<const Vector<u64, MMERS_READ>*>(tile.mmers + first);
     auto smers = *reinterpret_cast<const Vector<u32, SMERS_READ>*>(tile.smers + first);
-    u64 common = ~0ull;
+    // By van Herk's method: a window is the end of one stretch of MMERS hashes, and the start of the next.
+    u64 onwards[RUN + MMERS - 1], so_far = ~0ull;
 #pragma unroll
-    for (int i = RUN - 1; i < MMERS; ++i) common = min(common, mmers.at[i]);
+    for (int i = RUN + MMERS - 2; i >= 0; --i)
+        onwards[i] = (i + 1) % MMERS == 0 || i == RUN + MMERS - 2 ? mmers.at[i] : min(mmers.at[i], onwards[i + 1]);
 #pragma unroll
     for (int window = 0; window < RUN; ++window) {
-        u64 least = common;
-#pragma unroll
-        for (int i = window; i < window + MMERS; ++i)
-            if (i < RUN - 1 || i >= MMERS) least = min(least, mmers.at[i]);
+        so_far = window % MMERS == 0 ? ~0ull : min(so_far, mmers.at[window + MMERS - 1]);
+        u64 least = min(onwards[window], so_far);
         visit(window, tile.is_kmer(first + window), __umul64hi(least * 0x9e3779b97f4a7c15ull, shards), smers.at + window);
     }
 }
@@ -89,7 +102,7 @@ KERNEL kmer_insert(Block* blocks, u64 shards, const u8* sequence, i64 windows) {
         if (shard != pending_shard) flush();
         pending_shard = shard;
 #pragma unroll
-        for (int i = 0; i < 4 * SMERS; ++i) pending.at[i % 4] |= 1ull << (smers[i / 4] >> 6 * (i % 4) & 63);
+        for (int i = 0; i < 4 * SMERS; ++i) pending.at[i % 4] |= 1ull << bit_of(smers[i / 4], i % 4);
     });
     flush();
 }
@@ -100,7 +113,7 @@ KERNEL kmer_query(const Block* __restrict__ blocks, u64 shards, const u8* __rest
         Block block = blocks[shard];
         u32 all = is_kmer;
 #pragma unroll
-        for (int i = 0; i < 4 * SMERS; ++i) all &= block.at[i % 4] >> (smers[i / 4] >> 6 * (i % 4) & 63);
+        for (int i = 0; i < 4 * SMERS; ++i) all &= block.at[i % 4] >> bit_of(smers[i / 4], i % 4);
         results.at[window] = all;
     });
     i64 first = thread_in_grid() * RUN;

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::scheme::{Alphabet, Planes, Scheme, bits, shard};
-use crate::launch::{only, over};
+use crate::launch::{GRID, only};
 use crate::run::stored;
 use crate::tables::filters::blocks::{Block, has_all};
 use crate::tables::filters::operators::{BLOCKS, size};
@@ -19,6 +19,8 @@ const SEQUENCE: Operand = Operand::new(In, "sequence", &["length"], &[DType::U8]
 /// The windows that a thread of the CPU takes at a time, and one of a GPU.
 const PIECE: usize = 1 << 14;
 const WINDOWS_A_THREAD: usize = 4;
+/// A block waits for memory twice, and small ones fill each other's pauses better.
+const THREADS: usize = 128;
 
 /// A validated call of either operator.
 pub struct Problem {
@@ -85,7 +87,9 @@ impl Problem {
 
     fn launch(&self, entry: &'static str) -> Launch {
         let Scheme { k, m, s, alphabet, canonical } = self.scheme;
-        over(self.windows.div_ceil(WINDOWS_A_THREAD), source!("kmers.cu"), entry)
+        let blocks = self.windows.div_ceil(WINDOWS_A_THREAD * THREADS);
+        Launch::new(source!("kmers.cu"), entry, [blocks, 1, 1], THREADS)
+            .headers(&[GRID])
             .define("RUN", WINDOWS_A_THREAD)
             .define("KMER", k)
             .define("MMER", m)

@@ -104,7 +104,7 @@ impl Scheme {
             let pair = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
             let reversed = |plane: u32| plane.reverse_bits() >> (32 - length);
             let forwards = pair(plane(0), plane(1));
-            mix_bits(match self.alphabet {
+            let key = match self.alphabet {
                 Alphabet::Protein => {
                     mix_bits(mix_bits(forwards).wrapping_add(pair(plane(2), plane(3)))) ^ u64::from(plane(4))
                 }
@@ -112,9 +112,17 @@ impl Scheme {
                     forwards.min(pair(reversed(plane(0)), reversed(!plane(1))))
                 }
                 Alphabet::Dna => forwards,
-            })
+            };
+            // Multiply-shift hashing, whose upper half is universal. A full mix would bound a GPU's queries.
+            let low = (key & 0xffff_ffff).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+            low.wrapping_add((key >> 32).wrapping_mul(0x94d0_49bb_1331_11eb))
+                .wrapping_add(0x9e37_79b9_7f4a_7c15)
         };
-        if length <= 32 { short(0, length) } else { short(0, 32).wrapping_add(short(length - 32, 32)) }
+        if length <= 32 {
+            short(0, length)
+        } else {
+            mix_bits(short(0, 32)).wrapping_add(mix_bits(short(length - 32, 32)))
+        }
     }
 }
 
@@ -127,5 +135,7 @@ pub fn shard(minimizer: u64, shards: usize) -> usize {
 /// The bits of s-mers with these hashes.
 #[inline(always)]
 pub fn bits(hashes: impl Iterator<Item = u64>) -> Block {
-    hashes.fold([0; 4], |bits, hash| std::array::from_fn(|word| bits[word] | 1 << (hash >> (6 * word) & 63)))
+    hashes.fold([0; 4], |bits, hash| {
+        std::array::from_fn(|word| bits[word] | 1 << (hash >> (32 + 8 * word) & 63))
+    })
 }
