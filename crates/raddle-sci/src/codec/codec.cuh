@@ -32,24 +32,25 @@ struct alignas(16) Entry {
     }
 };
 
-// The parts of a payload, as the block that this launch's block works on sees them.
+// The parts of a payload, as one of its blocks sees them.
 struct Sections {
     u8 *payload, *rest;
     i64 all_groups, first_group;
-    int groups;
+    int block, groups;
 
-    DEVICE Sections(const u8* bytes, i64 values) : payload(const_cast<u8*>(bytes)) {
+    DEVICE Sections(const u8* bytes, i64 values, int block = blockIdx.x, int blocks = gridDim.x)
+        : payload(const_cast<u8*>(bytes)), block(block) {
         all_groups = (values + 4 * GROUP - 1) / (4 * GROUP) * 4;
-        first_group = i64(blockIdx.x) * BLOCK_GROUPS;
+        first_group = i64(block) * BLOCK_GROUPS;
         groups = min(all_groups - first_group, i64(BLOCK_GROUPS));
-        rest = payload + sizeof(Header) + gridDim.x * sizeof(Entry);
+        rest = payload + sizeof(Header) + blocks * sizeof(Entry);
     }
 
     template <class T> DEVICE T* plane(int bytes_before) const {
         return reinterpret_cast<T*>(rest + all_groups * bytes_before) + first_group;
     }
     DEVICE u64* header() const { return reinterpret_cast<u64*>(payload); }
-    DEVICE Entry* entry() const { return reinterpret_cast<Entry*>(payload + sizeof(Header)) + blockIdx.x; }
+    DEVICE Entry* entry() const { return reinterpret_cast<Entry*>(payload + sizeof(Header)) + block; }
     DEVICE u32* codes() const { return plane<u32>(WIDE ? 8 : 3); }
     DEVICE u32* extras() const { return codes() - first_group + all_groups; }
     DEVICE i64 fixed_bytes() const { return reinterpret_cast<u8*>(extras()) - payload; }

@@ -20,8 +20,7 @@ DEVICE void store_group(Value* values, Group group, i64 valid) {
         if (i < valid) values[i] = group.at[i * sizeof(Value) / 4] >> i * sizeof(Value) % 4 * 8;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1024 / THREADS) void
-decode(const u8* payload, Value* values, u8* damaged, i64 bytes, i64 count, Header header, Fault fault) {
+KERNEL decode(const u8* payload, Value* values, u8* damaged, i64 bytes, i64 count, Header header, Fault fault) {
     Sections sections(payload, count);
     values += sections.first_group * GROUP;
     count -= sections.first_group * GROUP;

@@ -1,44 +1,19 @@
-// Encodes a block in one pass. All but its escapes have fixed places, so only those wait for the blocks before it.
+// Encodes in two passes. All but a block's extras have fixed places. Those wait in the workspace until the sums of their
+// lengths are known, since a block that waited for the ones before it would keep its SM from reading.
 #include "codec.cuh"
 
 static_assert(THREADS == EXPONENTS, "a thread stands for an exponent, and its escapes are listed together");
 constexpr int TURNS = BLOCK_GROUPS / THREADS;
 
-// What a block tells later ones: the words of its own extras, and then those of all blocks up to it.
-constexpr u64 OWN = 1ull << 62, RUNNING = 2ull << 62, WORDS = OWN - 1;
+// The words that the workspace has for each block's extras.
+constexpr int MOST_EXTRAS = BLOCK_GROUPS * HIGH_BITS / 4;
 
-KERNEL clear_progress(u64* progress, int blocks) {
-    release_next_kernel();
-    int block = blockIdx.x * THREADS + threadIdx.x;
-    if (block < blocks) progress[block] = 0;
-}
-
-// The words of extras before this block's, by Merrill and Garland's decoupled look-back. One warp calls it.
-DEVICE u64 look_back(volatile u64* progress, u32 own_words) {
-    if (lane_index() == 0) progress[blockIdx.x] = OWN | own_words;
-    u64 before = 0;
-    for (int block = int(blockIdx.x) - 1 - lane_index();; block -= WARP_SIZE) {
-        u64 seen = RUNNING;
-        if (block >= 0)
-            while ((seen = progress[block]) == 0) {}
-        u32 running = __ballot_sync(ALL_LANES, seen >= RUNNING);
-        bool counts = running == 0 || lane_index() < __ffs(running);
-        before += warp_reduce(counts ? seen & WORDS : 0, Sum());
-        if (running != 0) break;
-    }
-    if (lane_index() == 0) progress[blockIdx.x] = RUNNING | (before + own_words);
-    return before;
-}
-
-// Three resident blocks keep 96 KB of reads in flight while one of them ranks or waits.
-extern "C" __global__ __launch_bounds__(THREADS, 3) void
-encode(const Value* values, const u8* given_codebook, u8* payload, u64* progress, i64 count, Header header) {
+KERNEL encode(const Value* values, const u8* given_codebook, u8* payload, u32* all_extras, i64* lengths, i64 count) {
     // An exponent's code, or ESCAPE. Adding four of them, 4 bits apart, keeps the codes and the escapes apart.
     constexpr u32 ESCAPE = 1 << 16;
     __shared__ u32 code_of[EXPONENTS];
     __shared__ Ranking<u32> ranking;
     __shared__ int escapes_of_warp[WARPS];
-    __shared__ u64 first_word;
 
     Sections sections(payload, count);
     values += sections.first_group * GROUP;
@@ -46,7 +21,6 @@ encode(const Value* values, const u8* given_codebook, u8* payload, u64* progress
     auto group_at = [](int turn) { return turn * THREADS + int(threadIdx.x); };
     auto load = [&](int turn) { return load_group(values + group_at(turn) * GROUP, count - group_at(turn) * GROUP); };
 
-    wait_for_previous_kernel();
     Group groups[TURNS];
     if (count >= BLOCK_GROUPS * GROUP) {
 #pragma unroll
@@ -115,14 +89,9 @@ encode(const Value* values, const u8* given_codebook, u8* payload, u64* progress
         sections.codes()[group_at(turn)] = codes[turn];
         checksum += Key(group_at(turn)).codes(codes[turn]);
     }
-    if (warp_index() == 0) {
-        u64 before = look_back(progress, words);
-        if (lane_index() == 0) first_word = before;
-    }
-    __syncthreads();
 
     // Both ways read the values again, from the cache, so that the common path need not hold them.
-    u32* extras = sections.extras() + first_word;
+    u32* extras = all_extras + i64(blockIdx.x) * MOST_EXTRAS;
     if (is_plain) {
 #pragma unroll 2
         for (int turn = 0; group_at(turn) < sections.groups; ++turn) {
@@ -148,10 +117,25 @@ encode(const Value* values, const u8* given_codebook, u8* payload, u64* progress
     checksum = block_reduce(checksum, Sum());
     if (threadIdx.x == 0) {
         const u64* codebook = reinterpret_cast<const u64*>(ranking.codebook);
-        Entry entry = {{codebook[0], codebook[1]}, first_word << 16 | (is_plain ? PLAIN : escapes)};
-        entry.checksum = checksum + entry.seal(blockIdx.x);
+        *sections.entry() = {{codebook[0], codebook[1]}, is_plain ? PLAIN : escapes, checksum};
+        lengths[blockIdx.x] = words;
+    }
+}
+
+// A warp moves one block's extras to their place, and seals its entry.
+KERNEL place_extras(u8* payload, const u32* all_extras, const i64* starts, i64 count, int blocks, Header header) {
+    int block = blockIdx.x * WARPS + warp_index();
+    if (block >= blocks) return;
+    Sections sections(payload, count, block, blocks);
+    i64 start = starts[block], end = starts[block + 1];
+#pragma unroll 8
+    for (int word = lane_index(); word < end - start; word += WARP_SIZE)
+        sections.extras()[start + word] = all_extras[i64(block) * MOST_EXTRAS + word];
+    if (lane_index() == 0) {
+        Entry entry = *sections.entry();
+        entry.extent |= start << 16;
+        entry.checksum += entry.seal(block);
         *sections.entry() = entry;
     }
-    if (blockIdx.x == gridDim.x - 1 && threadIdx.x < 16)
-        sections.header()[threadIdx.x] = header.word(threadIdx.x, sections.fixed_bytes() + 4 * (first_word + words));
+    if (block == blocks - 1 && lane_index() < 16) sections.header()[lane_index()] = header.word(lane_index(), sections.fixed_bytes() + 4 * end);
 }

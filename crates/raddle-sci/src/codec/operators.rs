@@ -9,8 +9,9 @@ use raddle_core::{
 use serde::{Deserialize, Serialize};
 
 use super::block::COLUMNS;
-use super::payload::{CODES, Contents, Format, Header, Sections, truncated};
+use super::payload::{BLOCK_GROUPS, CODES, Contents, Format, Header, Sections, truncated};
 use super::{cases, host};
+use crate::launch::sums_before;
 
 const VALUES: Operand = Operand::new(In, "values", &["length"], &[DType::BF16, DType::U8]).long();
 
@@ -154,23 +155,28 @@ impl Op for Encode {
     }
 
     fn configs(_: &Encoding, _: &GpuInfo) -> Vec<Config> {
-        vec![Config::new("look_back", &[])]
+        vec![Config::new("two_passes", &[])]
     }
 
     fn plan(p: &Encoding, _: &Config, _: &GpuInfo) -> Result<Plan> {
         let Sections { format, blocks, values, .. } = p.sections;
         let mut plan = Plan::default();
-        let progress = plan.reserve(blocks * size_of::<u64>());
+        let extras = plan.reserve(blocks * BLOCK_GROUPS * format.high_bits());
+        let lengths = plan.reserve((blocks + 1) * size_of::<i64>());
+        let shared = [Arg::Operand("payload"), extras, lengths.clone(), Arg::Long(values)];
         let launch = |entry, blocks| {
             launch(source!("encode.cu"), entry, format, blocks, COLUMNS)
                 .define("HAS_CODEBOOK", p.has_codebook)
         };
         plan.launches = vec![
-            launch("clear_progress", blocks.div_ceil(COLUMNS)).args([progress.clone(), Arg::Int(blocks)]),
+            // Three resident blocks keep 96 KB of reads in flight while one of them ranks.
             launch("encode", blocks)
-                .dependent()
-                .args(["values", "codebook", "payload"].map(Arg::Operand))
-                .args([progress, Arg::Long(values), Header::argument(&p.contents)?]),
+                .define("RESIDENT_BLOCKS", 3)
+                .args(["values", "codebook"].map(Arg::Operand))
+                .args(shared.clone()),
+            sums_before(lengths, blocks),
+            (launch("place_extras", blocks.div_ceil(COLUMNS / 32)).args(shared))
+                .args([Arg::Int(blocks), Header::argument(&p.contents)?]),
         ];
         Ok(plan)
     }
@@ -239,6 +245,7 @@ impl Op for Decode {
     fn plan(p: &Decoding, config: &Config, _: &GpuInfo) -> Result<Plan> {
         let Sections { format, blocks, values, .. } = p.sections;
         let launch = launch(source!("decode.cu"), "decode", format, blocks, config.get("threads")?)
+            .define("RESIDENT_BLOCKS", 1024 / config.get("threads")?)
             .define("RAISES", p.call.raises)
             .args(["payload", "values", "damaged"].map(Arg::Operand))
             .args([Arg::Long(p.bytes), Arg::Long(values), Header::argument(&p.call.contents)?, Arg::Fault]);
