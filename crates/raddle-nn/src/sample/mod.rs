@@ -180,22 +180,25 @@ impl Op for Sample {
         // As in `sample.cu`.
         const GROUP_TOKENS: usize = 256;
         const SUMMARY_BYTES: usize = 32;
+        const SCORING_WARPS: usize = 4;
         let (threads, groups) = (config.get("threads")?, p.vocab.div_ceil(GROUP_TOKENS));
 
         let mut plan = Plan::default();
-        let mut fields: Vec<Arg> = [
-            "logits", "settings", "seeds", "slots", "history", "biases", "masks", "drafts", "tokens",
-            "logprobs",
-        ]
-        .map(Arg::Operand)
-        .into();
+        let mut fields = vec![Arg::Operand("logits")];
+        fields.extend(["settings", "seeds", "slots"].map(Arg::Early));
+        fields.extend(["history", "biases", "masks", "drafts", "tokens", "logprobs"].map(Arg::Operand));
         fields.push(plan.reserve(p.rows * groups * GROUP_TOKENS * size_of::<f32>()));
         fields.push(plan.reserve(p.rows * groups * SUMMARY_BYTES));
         fields.push(plan.reserve(p.rows * groups.next_multiple_of(threads / 32) * size_of::<f32>()));
         fields.extend([Arg::Fault, Arg::Int(p.vocab), Arg::Int(p.entries)]);
-        for (entry, blocks) in [("score_tokens", groups.div_ceil(threads / 32)), ("choose_token", 1)] {
-            let launch = Launch::new(source!("sample.cu"), entry, [p.rows, blocks, 1], threads);
-            let launch = launch.define("ALIGNED", p.vocab.is_multiple_of(8));
+        // Small blocks spread one row over all SMs.
+        let scoring = [p.rows, groups.div_ceil(SCORING_WARPS), 1];
+        for (entry, grid, warps) in
+            [("score_tokens", scoring, SCORING_WARPS), ("choose_token", [p.rows, 1, 1], threads / 32)]
+        {
+            let launch = Launch::new(source!("sample.cu"), entry, grid, 32 * warps)
+                .define("CHOOSING_WARPS", threads / 32)
+                .define("ALIGNED", p.vocab.is_multiple_of(8));
             plan.launches.push(launch.dependent().args([Arg::Struct(fields.clone())]));
         }
         if p.has_drafts {

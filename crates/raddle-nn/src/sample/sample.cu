@@ -2,6 +2,7 @@
 //
 // The first kernel scores all tokens and sums up each group of them. The second, one block a row, works from
 // those summaries, and opens only the groups whose best score could still pass the filters.
+#include "async_copy.cuh"
 #include "reduce.cuh"
 
 constexpr int LANE_TOKENS = 8, GROUP_TOKENS = LANE_TOKENS * WARP_SIZE;
@@ -70,7 +71,7 @@ struct Row {
         i64 row = blockIdx.x;
         settings = s.settings[row], stream = mix_bits(s.seeds[row]), logits = s.logits + row * vocab;
         scores = reinterpret_cast<Vector<float, LANE_TOKENS>*>(s.scores) + row * groups * WARP_SIZE;
-        summaries = s.summaries + row * groups, peaks = s.peaks + row * turns() * WARPS;
+        summaries = s.summaries + row * groups, peaks = s.peaks + row * turns() * CHOOSING_WARPS;
         auto row_of = [&](auto* table, int which, int width) {
             int slot = s.slots[3 * row + which];
             return slot == -1 ? nullptr : table + i64(s.fault.bounded(slot, s.entries)) * width;
@@ -87,38 +88,63 @@ struct Row {
     }
 
     // Warps take the groups in turn, as the likely tokens crowd at the low ids. Each warp's peaks lie together.
-    DEVICE int turns() const { return ceil_div(groups, WARPS); }
-    DEVICE float& peak(u32 group) const { return peaks[group % WARPS * turns() + group / WARPS]; }
+    DEVICE int turns() const { return ceil_div(groups, CHOOSING_WARPS); }
+    DEVICE float& peak(u32 group) const { return peaks[group % CHOOSING_WARPS * turns() + group / CHOOSING_WARPS]; }
 
     template <class Visit> DEVICE void for_peaks(Visit visit) const {
         for (int group = lane_index() * WARPS + warp_index(); group < groups; group += THREADS) visit(peak(group));
     }
 
-    // Has one thread of the block call `visit(token, score)` for each token that scores at least `lowest`.
-    template <class Visit> DEVICE void for_tokens_from(float lowest, Visit visit) const {
+    // Has one thread of the block call `visit(token, score)` for each token that scores at least `lowest`, in the groups
+    // that `is_wanted`. A warp reads BATCH groups in one trip.
+    template <int BATCH, class IsWanted, class Visit> DEVICE void for_tokens_in(float lowest, IsWanted is_wanted, Visit visit) const {
         for (int first = warp_index(); first < groups; first += THREADS) {
             int own = first + lane_index() * WARPS;
-            for (u32 open = __ballot_sync(ALL_LANES, own < groups && peak(own) >= lowest); open; open &= open - 1) {
-                int vector = (first + (__ffs(open) - 1) * WARPS) * WARP_SIZE + lane_index();
-                auto values = scores[vector];
+            for (u32 open = __ballot_sync(ALL_LANES, own < groups && peak(own) >= lowest && is_wanted(own)); open;) {
+                Vector<float, LANE_TOKENS> values[BATCH];
+                int starts[BATCH];
 #pragma unroll
-                for (int i = 0; i < LANE_TOKENS; ++i)
-                    if (vector * LANE_TOKENS + i < vocab && values.at[i] >= lowest)
-                        visit(vector * LANE_TOKENS + i, values.at[i]);
+                for (int b = 0; b < BATCH; ++b, open &= open - 1) {
+                    int vector = (first + (__ffs(open) - 1) * WARPS) * WARP_SIZE + lane_index();
+                    starts[b] = open ? vector * LANE_TOKENS : -1;
+                    if (open) values[b] = scores[vector];
+                }
+#pragma unroll
+                for (int b = 0; b < BATCH; ++b) {
+                    if (starts[b] < 0) break;
+#pragma unroll
+                    for (int i = 0; i < LANE_TOKENS; ++i)
+                        if (starts[b] + i < vocab && values[b].at[i] >= lowest) visit(starts[b] + i, values[b].at[i]);
+                }
             }
         }
+    }
+
+    template <int BATCH = 1, class Visit> DEVICE void for_tokens_from(float lowest, Visit visit) const {
+        for_tokens_in<BATCH>(lowest, [](int) { return true; }, visit);
     }
 
     // The sum of the exponentials, relative to `best`, of the scores from `lowest` on.
     DEVICE float mass_from(float lowest, float best) const {
         float mass = 0;
-        for_tokens_from(lowest, [&](int, float score) { mass += __expf(score - best); });
+        for_tokens_from<4>(lowest, [&](int, float score) { mass += __expf(score - best); });
         return block_reduce(mass, Sum{});
     }
 
+    // Without top-k, each group has drawn among all its tokens. Where that winner is still in, it stands, and only a
+    // group whose lost winner beat all of those can hold a better one.
     DEVICE Draw draw_from(float lowest) const {
-        Draw winner = Draw::none();
-        for_tokens_from(lowest, [&](int token, float score) { winner = winner + draw(token, score); });
+        Draw standing = Draw::none();
+        if (!has_top_k()) {
+            for (int group = threadIdx.x; group < groups; group += THREADS) {
+                Draw own = summaries[group].totals.draw;
+                if (own.index < vocab && score(own.index) >= lowest) standing = standing + own;
+            }
+            standing = block_reduce(standing, Sum{});
+        }
+        Draw winner = standing;
+        auto may_win = [&](int group) { return has_top_k() || summaries[group].totals.draw.beats(standing); };
+        for_tokens_in<1>(lowest, may_win, [&](int token, float score) { winner = winner + draw(token, score); });
         return block_reduce(winner, Sum{});
     }
 
@@ -164,22 +190,49 @@ template <class ForEach> DEVICE float select_largest(int rank, ForEach for_each)
     return from_key(key);
 }
 
-// The lowest score that top-k keeps.
-DEVICE float top_k_threshold(const Row& row, int k) {
-    // If k groups reach a score, so do k tokens, and only those groups need opening.
-    float bound = k > row.groups ? -infinity() : select_largest(k, [&](auto visit) { row.for_peaks(visit); });
-    return select_largest(k, [&](auto visit) { row.for_tokens_from(bound, [&](int, float score) { visit(score); }); });
+// The winner under top-k, if the tokens from `bound` on are so few that a thread can take each. Otherwise -1.
+DEVICE int draw_among_few(const Row& row, float bound, float best, float lowest) {
+    __shared__ Ranked found[THREADS];
+    __shared__ float sorted[THREADS];
+    __shared__ int count;
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
+    row.for_tokens_from<2>(bound, [&](int token, float score) {
+        int place = atomicAdd(&count, 1);
+        if (place < THREADS) found[place] = {score, token};
+    });
+    __syncthreads();
+    if (count > THREADS) return -1;
+
+    // Sorting gives the sums an order that does not depend on the atomics.
+    int listed = threadIdx.x < count ? count : 0, place = 0;
+    Ranked own = listed ? found[threadIdx.x] : Ranked::none();
+    for (int i = 0; i < listed; ++i) place += found[i].beats(own);
+    if (listed) sorted[place] = own.value;
+    __syncthreads();
+    float last_kept = sorted[int(row.settings.top_k) - 1], top_p = row.settings.top_p, mass = 0, better = 0;
+    for (int i = 0; i < listed; ++i) {
+        mass += sorted[i] >= last_kept ? __expf(sorted[i] - best) : 0;
+        better = sorted[i] > own.value ? mass : better;
+    }
+    bool stays = listed && own.value >= fmaxf(last_kept, lowest) && (!(top_p < 1 && own.value < best) || better < top_p * mass);
+    return block_reduce(stays ? row.draw(own.index, own.value) : Draw::none(), Sum{}).index;
 }
 
 // The winner among the tokens that pass the filters.
 DEVICE int filtered_draw(const Row& row, const Totals& totals) {
     const Settings& settings = row.settings;
-    float best = totals.scores.peak, mass = totals.scores.sum, lowest = -infinity();
+    float best = totals.scores.peak, mass = totals.scores.sum;
+    float lowest = settings.min_p > 0 ? best + logf(fminf(settings.min_p, 1)) : -infinity();
     if (row.has_top_k()) {
-        lowest = top_k_threshold(row, settings.top_k);
-        if (settings.top_p < 1) mass = row.mass_from(lowest, best);
+        // If k groups reach a score, so do k tokens, and only those groups need opening.
+        int k = settings.top_k;
+        float bound = k > row.groups ? -infinity() : select_largest(k, [&](auto visit) { row.for_peaks(visit); });
+        if (int token = draw_among_few(row, bound, best, lowest); token >= 0) return token;
+        float last_kept = select_largest(k, [&](auto visit) { row.for_tokens_from(bound, [&](int, float score) { visit(score); }); });
+        if (settings.top_p < 1) mass = row.mass_from(last_kept, best);
+        lowest = fmaxf(lowest, last_kept);
     }
-    if (settings.min_p > 0) lowest = fmaxf(lowest, best + logf(fminf(settings.min_p, 1)));
 
     // Top-p's threshold is never computed. A winner that it drops rules out all that score no better, and the
     // others keep their noise, so the first winner that it keeps is the winner among all that it keeps.
@@ -194,12 +247,13 @@ DEVICE int filtered_draw(const Row& row, const Totals& totals) {
 
 KERNEL score_tokens(const __grid_constant__ Sample s) {
     release_next_kernel();
-    wait_for_previous_kernel();
     Row row(s);
     int group = blockIdx.y * WARPS + warp_index(), vector = group * WARP_SIZE + lane_index();
+    int first = vector * LANE_TOKENS, valid = row.vocab - first;
+    if (row.history && valid > 0) prefetch_line(row.history + first);
+    wait_for_previous_kernel();
     if (group >= row.groups) return;
 
-    int first = vector * LANE_TOKENS, valid = row.vocab - first;
     auto logits = load_vector<LANE_TOKENS, ALIGNED>(row.logits + first, valid);
     auto history = load_vector<LANE_TOKENS, ALIGNED>(row.history + first, row.history ? valid : 0);
     // The draws that the row's chain takes for granted.
@@ -228,8 +282,8 @@ KERNEL score_tokens(const __grid_constant__ Sample s) {
 
 KERNEL choose_token(const __grid_constant__ Sample s) {
     release_next_kernel();
-    wait_for_previous_kernel();
     Row row(s);
+    wait_for_previous_kernel();
     Totals totals = Totals::empty();
     for (int group = threadIdx.x; group < row.groups; group += THREADS) totals = totals + row.summaries[group].totals;
     totals = block_reduce(totals, Sum{});
