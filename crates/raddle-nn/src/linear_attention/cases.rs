@@ -181,6 +181,11 @@ pub(super) fn dense() -> Result<Vec<Case>> {
         ("GLA", Edge, draft(GLA, F16, &[2, 130], [1, 1, 32, 64]).stateless()),
         ("GLA, harsh, packed", Edge, small(GLA, F16, 200).harsh().packed(&lengths)),
         ("GLA, reversed, strided", Edge, draft(GLA, BF16, &[1, 300], [1, 2, 40, 24]).reverse().strided()),
+        (
+            "GLA, summaries made early",
+            Edge,
+            draft(GLA, BF16, &[1, 200], [1, 1, 40, 56]).stateless().harsh().reverse().packed(&[0, 140, 197]),
+        ),
         ("no decay", Edge, small(PLAIN, F16, 65)),
         ("Mamba-2, harsh", Edge, draft(MAMBA, BF16, &[1, 150], [1, 2, 64, 32]).harsh()),
         ("Gated DeltaNet", Edge, draft(GDN, F16, &[1, 129], [1, 1, 128, 80])),

@@ -73,6 +73,7 @@ impl Problem {
             offsets: Arg::Operand("offsets"),
             is_packed: self.is_packed,
             states: ["initial_states", "final_states"].map(Arg::Operand),
+            has_initial_states: self.initial_states,
             slots: None,
             decoding: 0,
             spans: self.sequences,

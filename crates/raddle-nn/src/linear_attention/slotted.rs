@@ -57,6 +57,7 @@ impl Problem {
             offsets: Arg::Operand("query_offsets"),
             is_packed: self.chunks > 0,
             states: ["states"; 2].map(Arg::Operand),
+            has_initial_states: true,
             slots: Some(self.slots),
             decoding: self.decoding,
             spans: self.chunks,

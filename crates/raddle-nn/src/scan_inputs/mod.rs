@@ -215,9 +215,9 @@ impl Op for ScanInputs {
         let grid = [p.rows, (2 * key_heads + p.heads).div_ceil(warps), 1];
         let mut fields = Vec::from(["weight", "bias", "log_rates", "step_bias"].map(Arg::Early));
         let (head_columns, head_start, head_pitch) = p.head_columns();
-        fields.extend(
-            ["x", head_columns, "sources", "destinations", "query_offsets", "tails"].map(Arg::Operand),
-        );
+        fields.extend(["x", head_columns].map(Arg::Operand));
+        fields.extend(["sources", "destinations"].map(Arg::Early));
+        fields.extend(["query_offsets", "tails"].map(Arg::Operand));
         fields.extend(["queries", "keys", "values", "log_decays", "write_gates"].map(Arg::Operand));
         fields.push(Arg::Fault);
         fields.extend([p.rows, p.slots, p.sequences - p.chunks, p.chunks].map(Arg::Int));

@@ -2,6 +2,7 @@
 //
 // There is a block for every row, and those that start no run end at once. A run is never shorter than the tail
 // unless its sequence is, so only the first run reads the old tail. That one also writes the new tail.
+#include "async_copy.cuh"
 #include "reduce.cuh"
 
 constexpr int TAIL = TAPS - 1, KEY_WIDTH = KEY_HEADS * KEY_SIZE, VALUE_WIDTH = HEADS * VALUE_SIZE;
@@ -65,13 +66,17 @@ KERNEL scan_inputs(const __grid_constant__ Call call) {
         for (int tap = 0; tap < TAPS; ++tap) weights[i][tap] = i < valid ? call.weight[(channel + i) * TAPS + tap] : 0;
     }
     float rate = is_value ? expf(call.log_rates[head]) : 0, step_bias = is_value ? call.step_bias[head] : 0;
-    wait_for_previous_kernel();
+    if (call.offsets) wait_for_previous_kernel();
 
     Sequence sequence = sequence_of(call, row);
-    if ((row - sequence.first) % RUN) return;
     bool is_padding = sequence.destination == -1;
     int count = min(RUN, sequence.end - row);
     auto tail = [&](int slot, int age) { return call.tails + (i64(slot) * TAIL + age) * CHANNELS + channel; };
+#pragma unroll
+    for (int age = 0; age < TAIL && RUN == 1; ++age)
+        if (sequence.source != -1 && valid > 0) prefetch_line(tail(sequence.source, age));
+    wait_for_previous_kernel();
+    if ((row - sequence.first) % RUN) return;
     auto input = [&](int at) -> Channels {
         if (at >= sequence.first)
             return convert<float>(load_vector<PER_LANE, ALIGNED>(call.x + i64(at) * WIDTH + VALUE_WIDTH + channel, valid));

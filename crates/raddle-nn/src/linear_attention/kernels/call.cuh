@@ -50,6 +50,11 @@ struct Call {
     float scale;
     Fault fault;
 
+    // Without offsets, a block finds its tokens and its slots while the previous kernel ends.
+    DEVICE void wait_for_offsets() const {
+        if (offsets) wait_for_previous_kernel();
+    }
+
     DEVICE int offset(int index) const { return min(max(offsets[index], 0), tokens); }
 
     DEVICE Sequence span(int index) const {

@@ -47,6 +47,14 @@ impl Sizes<'_> {
         4 * self.keys() * (16 * self.warps + 1)
     }
 
+    /// Whether `prepare` can make the summaries of segments that are one chunk each.
+    fn summarizes_early(&self, place: &Placement) -> bool {
+        let is_plain =
+            self.r.erase_gates.is_none() && self.r.write_gates.is_none() && !place.has_initial_states;
+        let fits = self.keys() <= 64 && self.warps * 16 == self.chunk && self.blocks() == self.r.heads;
+        is_plain && fits && self.copies_keys() == 1
+    }
+
     /// The blocks of `scan` for each segment.
     fn blocks(&self) -> usize {
         self.r.heads * self.r.value_size().div_ceil(16 * self.warps)
@@ -77,6 +85,9 @@ pub(super) fn configs(r: &Recurrence, place: &Placement, gpu: &GpuInfo) -> Vec<C
     // Segments cost a second pass over the keys and values. They pay if they make the scan three times as wide.
     let idle = gpu.sm_count / (place.spans * sizes.blocks());
     let segments = idle.min(r.batch * r.tokens / place.spans / sizes.chunk).min(MOST_SEGMENTS);
+    let chunks = (r.batch * r.tokens).div_ceil(place.spans * sizes.chunk);
+    let is_fine = sizes.summarizes_early(place) && chunks <= MOST_SEGMENTS.min(2 * idle);
+    let segments = if is_fine { chunks } else { segments };
     let segmented = (segments >= 3 && r.erase_gates.is_none()).then(|| config(segments));
     segmented.into_iter().chain([config(1)]).collect()
 }
@@ -115,8 +126,10 @@ pub(super) fn plan(r: &Recurrence, place: &Placement, config: &Config, plan: &mu
             .shared(stages * sizes.stage())
             .args([summaries.clone(), Arg::Int(segment_size)])
     };
-    plan.launches.push(over_chunks(source!("prepare.cu"), "prepare", records, chunk / 16));
-    plan.launches.extend((segments > 1).then(|| scan(true)));
+    let is_early = segments > 1 && segment_size == chunk && sizes.summarizes_early(place);
+    let prepare = over_chunks(source!("prepare.cu"), "prepare", records, chunk / 16);
+    plan.launches.push(prepare.define("SUMMARIZES", is_early).args([summaries.clone()]));
+    plan.launches.extend((segments > 1 && !is_early).then(|| scan(true)));
     plan.launches.push(scan(false));
     Ok(())
 }

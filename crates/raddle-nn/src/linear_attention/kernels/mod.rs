@@ -6,7 +6,7 @@ use raddle_core::{Arg, Config, DType, GpuInfo, Launch, Plan, Result, Source};
 
 use super::recurrence::{Recurrence, Stream};
 
-const HEADERS: &[Source] = &[source!("call.cuh"), source!("chunk.cuh")];
+const HEADERS: &[Source] = &[source!("call.cuh"), source!("chunk.cuh"), source!("staged.cuh")];
 const LARGEST_KEY: usize = 256;
 /// Spans of fewer tokens than this, on average, would leave most of a chunk empty.
 const SHORTEST_CHUNKED: usize = 8;
@@ -19,6 +19,7 @@ pub(super) struct Placement {
     pub is_packed: bool,
     /// Those that are read, and those that are written.
     pub states: [Arg; 2],
+    pub has_initial_states: bool,
     /// How many there are, if `sources` and `destinations` pick them.
     pub slots: Option<usize>,
     pub decoding: usize,
@@ -70,7 +71,7 @@ fn launch(
     let mut call = Vec::from(r.streams().map(stream));
     call.push(stream(Some(Stream { name: "out", strides, ..r.values })));
     call.extend(place.states.clone());
-    call.extend([place.offsets.clone(), Arg::Operand("sources"), Arg::Operand("destinations")]);
+    call.extend([place.offsets.clone(), Arg::Early("sources"), Arg::Early("destinations")]);
     call.extend([r.heads, r.tokens, place.decoding, place.spans, place.slots.unwrap_or(0)].map(Arg::Int));
     call.extend([Arg::Float(r.scale), Arg::Fault]);
 

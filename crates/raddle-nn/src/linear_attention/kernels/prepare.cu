@@ -2,8 +2,8 @@
 //
 // Channels may enter a product in any order. So a lane loads eight neighbours of its two rows straight from global
 // memory, and uses them as fragments.
-#include "chunk.cuh"
 #include "reduce.cuh"
+#include "staged.cuh"
 
 static_assert(WARPS == BLOCKS, "a warp has one block");
 
@@ -153,11 +153,39 @@ DEVICE void add_across(Square& sum, const Packed& a, const Packed& b, int run) {
     }
 }
 
+// With SUMMARIZES each chunk is a segment of its own, and its summary is made here, which saves a launch.
+struct Summarizer {
+    Staged<SUMMARIZES ? KEYS : 8> keys;
+    Staged<SUMMARIZES ? COLUMNS : 8> values;
+
+    DEVICE void start(const Chunk& chunk) {
+        const auto& stream = chunk.call.values;
+        values.stage(stream.at(chunk.sequence, chunk.step, chunk.head), stream.pitch(), chunk.sequence.length - chunk.step, VALUE_SIZE);
+        commit_copies();
+    }
+
+    // The keys, decayed to the chunk's end, have been written meanwhile.
+    DEVICE void finish(Summary& summary) const {
+        wait_for_copies<0>();
+        __syncthreads();
+        Accumulator added[KEYS / 8] = {};
+#pragma unroll
+        for (int token = 0; token < CHUNK; token += 16) {
+            FragmentA own = values.load<true>(token, 16 * warp_index());
+#pragma unroll
+            for (int i = 0; i < KEYS / 8; ++i) multiply_add<ELEMENT>(added[i], own, as_b(keys.load<true>(token, i / 2 * 16)).half[i % 2]);
+        }
+#pragma unroll
+        for (int i = 0; i < KEYS / 8; ++i) summary.added[i][threadIdx.x] = {{added[i].at[0], added[i].at[1], added[i].at[2], added[i].at[3]}};
+    }
+};
+
 // With a decay for each channel, D(j, i) has to be split between the two operands. Split at the chunk's start, it
 // would be a ratio of which one part can overflow. Here it is split at a token between j and i, so that both parts
 // are at most 1: runs of 1, 2, 4 and 8 tokens merge in pairs, the queries decayed from their run's start and the keys
 // up to its end. The decays are products and never quotients, so any gate is as exact and as fast as any other.
-DEVICE void decay_then_multiply(const Chunk& chunk, Rows& rows, Record& record, KeyCopies& copies) {
+DEVICE void decay_then_multiply(const Chunk& chunk, Rows& rows, Record& record, KeyCopies& copies, Summary& summary) {
+    __shared__ Summarizer summarizer;
     __shared__ Fragment block_keys[KEYS / 32][BLOCKS][2][WARP_SIZE];
     __shared__ Vector<float, 8> block_decays[BLOCKS][KEYS / 8];
     struct Loaded {
@@ -176,6 +204,7 @@ DEVICE void decay_then_multiply(const Chunk& chunk, Rows& rows, Record& record, 
         record.from_start[threadIdx.x] = record.to_end[threadIdx.x] = record.erase[threadIdx.x] = 1;
 
     Loaded next = load(0);
+    if constexpr (SUMMARIZES) summarizer.start(chunk);
 #pragma unroll 1
     for (int slab = 0; slab < KEYS / 32; ++slab) {
         add_across(rows.scores[0], packed(next.queries), packed(next.keys), 0);
@@ -244,7 +273,13 @@ DEVICE void decay_then_multiply(const Chunk& chunk, Rows& rows, Record& record, 
         copy(1, k);
         if constexpr (DELTA) copy(2, e);
         if (threadIdx.x < 4) store_vector<true>(&record.decay[group * 8], whole.rows[0], 8);
+        if constexpr (SUMMARIZES) {
+#pragma unroll
+            for (int i = 0; i < 2; ++i) *reinterpret_cast<Fragment*>(&summarizer.keys.at[slab_row(warp, i)][group * 8]) = packed(k).rows[i];
+            if (threadIdx.x < 4) store_vector<true>(&summary.decay[group * 8], whole.rows[0], 8);
+        }
     }
+    if constexpr (SUMMARIZES) summarizer.finish(summary);
 }
 
 // Turns the squares of L into those of (I + L)^-1, by forward substitution in f32 with a thread for each column.
@@ -325,18 +360,19 @@ DEVICE void gate_values(const Chunk& chunk, ValueCopy& copy) {
     }
 }
 
-KERNEL prepare(Call call, Prepared prepared) {
+KERNEL prepare(Call call, Prepared prepared, Summary* summaries) {
     release_next_kernel();
-    wait_for_previous_kernel();
+    call.wait_for_offsets();
     call.settle_offsets();
     Piece piece = call.piece(blockIdx.x / call.heads, CHUNK);
     Chunk chunk = {call, call.span(piece.span), piece.step, int(blockIdx.x % call.heads)};
+    wait_for_previous_kernel();
     if (!chunk.has(0) || chunk.sequence.is_padding) return;
 
     Record& record = prepared.records[blockIdx.x];
     float write = chunk.head_gate<WRITE_WIDTH>(call.write_gates, threadIdx.x % CHUNK, 1);
     Rows rows = {};
-    if constexpr (COPIES_KEYS) decay_then_multiply(chunk, rows, record, prepared.keys[blockIdx.x]);
+    if constexpr (COPIES_KEYS) decay_then_multiply(chunk, rows, record, prepared.keys[blockIdx.x], summaries[blockIdx.x]);
     else multiply_then_decay(chunk, rows, record);
     if constexpr (COPIES_VALUES) gate_values(chunk, prepared.values[blockIdx.x]);
     if (threadIdx.x < CHUNK) record.write[threadIdx.x] = write;

@@ -2,6 +2,7 @@
 //
 // A state's columns never meet, so a warp keeps eight of one head in registers and needs no other warp. A lane has
 // four of them, in every sixteenth row.
+#include "async_copy.cuh"
 #include "call.cuh"
 #include "reduce.cuh"
 
@@ -81,7 +82,7 @@ DEVICE Columns advance(Columns (&state)[ROWS], const Token& token) {
 // launch's, and so are the offsets.
 KERNEL recurrent(Call call, int settles_offsets) {
     release_next_kernel();
-    wait_for_previous_kernel();
+    call.wait_for_offsets();
     if (settles_offsets) call.settle_offsets();
     int index = blockIdx.x / SLICES / call.heads, head = blockIdx.x / SLICES % call.heads;
     int column = (blockIdx.x % SLICES * WARPS + warp_index()) * 8 + lane_index() / 16 * COLUMNS;
@@ -90,6 +91,10 @@ KERNEL recurrent(Call call, int settles_offsets) {
 
     Columns state[ROWS];
     const float* source = call.initial_states + call.state(sequence.source, head) + column;
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i)
+        if (sequence.source >= 0 && valid(i) > 0) prefetch_line(source + state_row(i) * VALUE_SIZE);
+    wait_for_previous_kernel();
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
         state[i] = load_vector<COLUMNS, WHOLE>(source + state_row(i) * VALUE_SIZE, sequence.source < 0 ? 0 : valid(i));

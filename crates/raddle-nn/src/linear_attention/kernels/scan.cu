@@ -5,47 +5,7 @@
 //
 // Where there are too few heads to fill the card, the decay family cuts its spans into segments. A launch with
 // SUMMARIZES first finds what each adds to the state, and a segment then starts from the sum of those before it.
-#include "chunk.cuh"
-
-constexpr int COLUMNS = 16 * WARPS, SLICES = ceil_div(VALUE_SIZE, COLUMNS);
-
-// A chunk's tokens in shared memory. Rows are padded and not swizzled as a `Tile`'s are, so that all of a lane's
-// addresses are one register plus constants: a warp has its scheduler to itself, and every instruction counts.
-template <int WIDTH> struct alignas(16) Staged {
-    ELEMENT at[CHUNK][WIDTH + 8];
-
-    // The 16 x 16 square at (row, column), or its transpose.
-    template <bool TRANSPOSED = false> DEVICE FragmentA load(int row, int column) const {
-        u32 own = shared_address(&at[lane_index() % 16][lane_index() / 16 * 8]);
-        FragmentA a;
-        load_matrices<TRANSPOSED>(a.at[0], a.at[TRANSPOSED ? 2 : 1], a.at[TRANSPOSED ? 1 : 2], a.at[3],
-                                  own + row * sizeof(at[0]) + column * sizeof(ELEMENT));
-        return a;
-    }
-
-    // The same square as a B whose rows are columns of C. A B wants its registers in another order than an A.
-    DEVICE FragmentPairB load_b(int row, int column) const {
-        u32 own = shared_address(&at[lane_index() % 8 + lane_index() / 16 * 8][lane_index() & 8]);
-        FragmentPairB b;
-        load_matrices<false>(b.half[0].at[0], b.half[0].at[1], b.half[1].at[0], b.half[1].at[1],
-                             own + row * sizeof(at[0]) + column * sizeof(ELEMENT));
-        return b;
-    }
-
-    // Starts to copy a matrix of `rows` by `columns`, and to fill the rest with zeros. A thread stays in its column.
-    DEVICE void stage(const ELEMENT* first, i64 pitch, int rows, int columns) {
-        constexpr int ACROSS = WIDTH / 8, DOWN = THREADS / ACROSS;
-        int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
-        if (THREADS % ACROSS && row >= DOWN) return;
-        const ELEMENT* source = first + row * pitch + column;
-        u32 destination = shared_address(&at[0][0]) + row * sizeof(at[0]) + column * sizeof(ELEMENT);
-        int rows_left = column < columns ? rows - row : 0;
-#pragma unroll
-        for (int top = 0; top < CHUNK; top += DOWN, source += DOWN * pitch)
-            if (top + DOWN <= CHUNK || top + row < CHUNK)
-                copy_async(destination + top * sizeof(at[0]), source, top < rows_left);
-    }
-};
+#include "staged.cuh"
 
 struct Stage {
     Staged<KEYS> keys[DELTA && COPIES_KEYS ? 3 : 2];
@@ -55,12 +15,6 @@ struct Stage {
 static_assert(sizeof(Stage) == STAGE_BYTES, "the plan sets this much aside");
 // The tiles of `Stage::keys`.
 constexpr int Q = 0, K = 1, E = DELTA && COPIES_KEYS ? 2 : K;
-
-// What a segment does to one block's columns: it decays them, and adds a state.
-struct Summary {
-    Vector<float, 4> added[KEYS / 8][THREADS];
-    float decay[KEYS];
-};
 
 // A warp's columns by 16 tokens or channels, or for `out` the other way round.
 struct Square {
@@ -86,9 +40,6 @@ struct Square {
     }
 };
 using State = Square[KEYS / 16];
-
-// An A holds the registers of the B of the same matrix.
-DEVICE FragmentPairB as_b(const FragmentA& a) { return {{{{a.at[0], a.at[2]}}, {{a.at[1], a.at[3]}}}}; }
 
 DEVICE FragmentA triangle(const Record& record, int which, int row_block, int column_block) {
     Fragment stored = record.triangles[which][square(row_block, column_block)][lane_index()];
@@ -214,17 +165,23 @@ struct Task {
 DEVICE void sum_segments(State& state, const Summary* summaries, i64 stride, int count) {
 #pragma unroll
     for (Square& each : state) each = {};
-#pragma unroll(KEYS == 32 ? 4 : 1)
-    for (int segment = 0; segment < count; ++segment) {
-        const Summary& summary = summaries[segment * stride];
+    // As many as registers hold are read in one trip. Those past the end repeat the last, and are left out.
+    constexpr int BATCH = KEYS == 32 ? 6 : 1;
+#pragma unroll 1
+    for (int first = 0; first < count; first += BATCH) {
 #pragma unroll
-        for (int k = 0; k < KEYS / 16; ++k) {
-            state[k] = state[k].scaled(summary.decay + 16 * k);
+        for (int segment = first; segment < first + BATCH; ++segment) {
+            const Summary& summary = summaries[min(segment, count - 1) * stride];
 #pragma unroll
-            for (int h = 0; h < 2; ++h) {
-                Vector<float, 4> added = summary.added[2 * k + h][threadIdx.x];
+            for (int k = 0; k < KEYS / 16; ++k) {
+                Square kept = state[k].scaled(summary.decay + 16 * k);
 #pragma unroll
-                for (int i = 0; i < 4; ++i) state[k].half[h].at[i] += added.at[i];
+                for (int h = 0; h < 2; ++h) {
+                    Vector<float, 4> added = summary.added[2 * k + h][threadIdx.x];
+#pragma unroll
+                    for (int i = 0; i < 4; ++i)
+                        state[k].half[h].at[i] = segment < count ? kept.half[h].at[i] + added.at[i] : state[k].half[h].at[i];
+                }
             }
         }
     }
@@ -233,7 +190,7 @@ DEVICE void sum_segments(State& state, const Summary* summaries, i64 stride, int
 // Blocks go by segment, head and slice of the columns. A segment has up to `segment_size` tokens.
 KERNEL scan(Call call, Prepared prepared, Summary* summaries, int segment_size) {
     release_next_kernel();
-    wait_for_previous_kernel();
+    call.wait_for_offsets();
     auto& stages = dynamic_shared<Stage[STAGES]>();
     Piece piece = call.piece(blockIdx.x / SLICES / call.heads, segment_size);
     int head = blockIdx.x / SLICES % call.heads, column = blockIdx.x % SLICES * COLUMNS;
@@ -241,6 +198,9 @@ KERNEL scan(Call call, Prepared prepared, Summary* summaries, int segment_size) 
     const Sequence& sequence = task.sequence;
     int length = min(sequence.length - piece.step, segment_size), chunks = ceil_div(length, CHUNK);
     bool is_first = piece.step == 0, is_last = piece.step + length == sequence.length;
+    i64 first = i64(call.first_piece(piece.span, CHUNK) + piece.step / CHUNK) * call.heads + task.head;
+    int segment = piece.step / segment_size;
+    wait_for_previous_kernel();
     if (length <= 0 && !is_first) return;
     if (SUMMARIZES && (sequence.is_padding || (is_last && (is_first || sequence.destination < 0)))) return;
     if (sequence.is_padding) {
@@ -248,7 +208,6 @@ KERNEL scan(Call call, Prepared prepared, Summary* summaries, int segment_size) 
         return;
     }
 
-    i64 first = i64(call.first_piece(piece.span, CHUNK) + piece.step / CHUNK) * call.heads + task.head;
     auto stage = [&](int chunk) {
         if (chunk < chunks)
             task.stage(stages[chunk % STAGES], prepared, first + i64(chunk) * call.heads, piece.step + chunk * CHUNK);
@@ -259,7 +218,6 @@ KERNEL scan(Call call, Prepared prepared, Summary* summaries, int segment_size) 
 
     State state = {};
     i64 stride = call.heads * SLICES;
-    int segment = piece.step / segment_size;
     if (is_first && sequence.source >= 0) {
         const float* source = call.initial_states + call.state(sequence.source, task.head);
         task.for_each(state, [&](float& value, int offset) { value = source[offset]; });
