@@ -119,3 +119,22 @@ template <int PENDING, class... Registers> DEVICE void wait_for_products(Registe
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     (pin(registers), ...);
 }
+
+// The main loop of a product whose operands come through a channel, COLUMNS at a time. `start(stage, band, row, k, keep)`
+// starts one product. At the end the last batch is still running, and its stage is held.
+template <int COLUMNS, class Band, int BANDS, class Receiver, class Start>
+DEVICE void multiply_slices(Band (&sums)[BANDS], Receiver& receiver, int slices, Start start) {
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice) {
+        const auto& stage = receiver.receive();
+        begin_products(sums);
+#pragma unroll
+        for (int k = 0; k < COLUMNS; k += 16) {
+#pragma unroll
+            for (int band = 0; band < BANDS; ++band) start(stage, sums[band], band * GROUP_ROWS, k, slice > 0 || k > 0);
+        }
+        commit_products();
+        wait_for_products<1>();
+        if (slice > 0) receiver.release();
+    }
+}

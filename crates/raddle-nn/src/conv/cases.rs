@@ -39,6 +39,24 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
     let first = |op| Conv2d { channels_first: true, ..op };
     let mut cases = vec![
         case("3 x 3", edge, Conv2d { activation: silu, ..plain(1, F16) }, F16, [2, 11, 13, 40], [136, 3, 3])?,
+        case("boxes", edge, Conv2d { activation: silu, ..plain(1, F16) }, F16, [3, 13, 10, 64], [72, 3, 3])?,
+        case(
+            "boxes, strided",
+            edge,
+            Conv2d { groups: 1, stride: [2, 3], ..awkward },
+            BF16,
+            [2, 8, 9, 48],
+            [8, 3, 2],
+        )?,
+        case(
+            "four channels",
+            edge,
+            Conv2d { groups: 1, activation: silu, ..awkward },
+            BF16,
+            [5, 19, 18, 4],
+            [40, 2, 5],
+        )?,
+        case("16 channels, first", edge, first(plain(1, F16)), F16, [1, 6, 7, 16], [9, 2, 3])?,
         case("groups, into f32", edge, awkward, BF16, [1, 9, 8, 16], [10, 2, 3])?,
         case(
             "three channels, first",
@@ -101,6 +119,7 @@ pub(super) fn inceptions() -> Result<Vec<Case>> {
     };
     [
         case("bands longer than the picture", Purpose::Edge, F16, [2, 7, 7, 26], 11, false),
+        case("four channels together", Purpose::Edge, BF16, [2, 10, 9, 32], 5, false),
         case("channels first", Purpose::Edge, F32, [1, 13, 10, 16], 9, true),
         case("the first stage", Purpose::Benchmark, F16, [128, 56, 56, 96], 11, false),
     ]

@@ -49,8 +49,8 @@ struct Tap {
         y = tap / c.kernel[1] * c.dilation[0], x = tap % c.kernel[1] * c.dilation[1], channel = k % c.channels;
     }
 
-    DEVICE void advance(const Convolution& c) {
-        if (++channel < c.channels) return;
+    DEVICE void advance(const Convolution& c, int channels = 1) {
+        if ((channel += channels) < c.channels) return;
         channel = 0, x += c.dilation[1];
         if (x == c.kernel[1] * c.dilation[1]) x = 0, y += c.dilation[0];
     }

@@ -145,7 +145,12 @@ impl Op for InceptionDepthwise {
     fn plan(p: &Problem, _: &Config, _: &GpuInfo) -> Result<Plan> {
         let [square, across, _] = &p.branches;
         let both = super::Problem { kernel: [square.kernel[0], across.kernel[1]], ..square.clone() };
-        let branches = WEIGHTS.into_iter().chain(BIASES).map(Arg::Operand).chain([Arg::Int(p.channels)]);
-        Ok(both.depthwise("inception_depthwise").args([Arg::Struct(branches.collect())]).into())
+        let grain = 1 << (p.copied | p.channels).trailing_zeros();
+        let together = both.together(grain, square.depth().max(across.depth()));
+        let (of_copy, copied) = both.section(0..p.copied, together);
+        let (of_branch, first) = both.section(p.copied..p.copied + p.channels, together);
+        let branches = WEIGHTS.into_iter().chain(BIASES).map(Arg::Early).chain([copied, first]);
+        let launch = both.depthwise("inception_depthwise", of_copy + 3 * of_branch, together);
+        Ok(launch.args([Arg::Struct(branches.collect())]).into())
     }
 }

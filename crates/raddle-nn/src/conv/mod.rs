@@ -1,8 +1,10 @@
 //! Two-dimensional convolution.
 
+mod boxes;
 mod cases;
 mod cpu;
 mod inception;
+mod narrow;
 mod plan;
 
 pub use inception::InceptionDepthwise;
@@ -247,7 +249,7 @@ impl Op for Conv2d {
         plan::configs(p, gpu)
     }
 
-    fn plan(p: &Problem, config: &Config, _: &GpuInfo) -> Result<Plan> {
-        plan::launch(p, config).map(Plan::from)
+    fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
+        plan::launch(p, config, gpu).map(Plan::from)
     }
 }

@@ -5,23 +5,7 @@
 using W = ELEMENT;
 using Place = TilePlace<TILE_M, TILE_N>;
 
-#if HOPPER
-#include "tensor_map.cuh"
-#include "wgmma.cuh"
-
-constexpr int STEPS = SLICE / 16;
-
-struct Stage {
-    SwizzledTile<W, TILE_M, SLICE> x;
-    SwizzledTile<W, TILE_N, SLICE> weights;
-};
-
-template <class Tile> DEVICE W* vector_in(Tile& tile, int row, int column) { return tile.at(row, column); }
-#else
 #include "tiled_loop.cuh"
-
-template <class Tile> DEVICE W* vector_in(Tile& tile, int row, int column) { return tile.vector(row, column); }
-#endif
 
 union Shared {
     Stage stages[STAGES];
@@ -57,12 +41,20 @@ class WindowLoader {
             i64 distance = c.of_x.at(0, tap.y, tap.x, 0) + tap.channel;
 #pragma unroll
             for (int i = step * ROWS / STEPS; i < (step + 1) * ROWS / STEPS; ++i)
-                copy_async(shared_address(vector_in(stage.x, first_row + i * ROW_STRIDE, offset)), corners[i] + distance,
+                copy_async(shared_address(stage.x.vector(first_row + i * ROW_STRIDE, offset)), corners[i] + distance,
                            column + offset < depth && c.has(places[i].y + tap.y, places[i].x + tap.x));
         } else {
             Vector<W, 8> halves[2] = {};
             int first = column + 16 * step;
-            if (first < depth) {
+            if (c.channels % 16 == 0) {
+                // All 16 are of one tap, so their reads need no branch between them.
+                Tap tap(c, first);
+                if (first < depth && c.has(places[0].y + tap.y, places[0].x + tap.x)) {
+                    const W* source = corners[0] + c.of_x.at(0, tap.y, tap.x, tap.channel);
+#pragma unroll
+                    for (int i = 0; i < 16; ++i) halves[i / 8].at[i % 8] = source[i * c.of_x.channel];
+                }
+            } else if (first < depth) {
                 Tap tap(c, first);
 #pragma unroll
                 for (int i = 0; i < 16; ++i, tap.advance(c))
@@ -70,7 +62,7 @@ class WindowLoader {
                         halves[i / 8].at[i % 8] = corners[0][c.of_x.at(0, tap.y, tap.x, tap.channel)];
             }
 #pragma unroll
-            for (int i = 0; i < 2; ++i) *reinterpret_cast<Vector<W, 8>*>(vector_in(stage.x, threadIdx.x, 16 * step + 8 * i)) = halves[i];
+            for (int i = 0; i < 2; ++i) *reinterpret_cast<Vector<W, 8>*>(stage.x.vector(threadIdx.x, 16 * step + 8 * i)) = halves[i];
         }
     }
 
@@ -78,7 +70,7 @@ class WindowLoader {
         constexpr int COPIES = TILE_N / ROW_STRIDE;
 #pragma unroll
         for (int i = step * COPIES / STEPS; i < (step + 1) * COPIES / STEPS; ++i)
-            stage_vector<WHOLE_WEIGHTS>(vector_in(stage.weights, first_row + i * ROW_STRIDE, offset),
+            stage_vector<WHOLE_WEIGHTS>(stage.weights.vector(first_row + i * ROW_STRIDE, offset),
                                         weights + column + i64(i * ROW_STRIDE) * depth,
                                         i * ROW_STRIDE < filters_left ? depth - offset - column : 0);
     }
@@ -101,47 +93,6 @@ DEVICE void finish(const Convolution& c, Place tile, const Accumulator (&sums)[B
     }
 }
 
-#if HOPPER
-// Every thread copies, two slices ahead of the products, of which one batch is always in flight.
-DEVICE void compute(const Convolution& c, Place tile, Shared& shared) {
-    constexpr int BANDS = TILE_M / GROUP_ROWS / (THREADS / GROUP_SIZE), AHEAD = STAGES - 2;
-    WindowLoader loader(c, tile);
-    auto fetch = [&](int slice) {
-#pragma unroll
-        for (int step = 0; step < STEPS; ++step) {
-            loader.fetch_x(shared.stages[slice % STAGES], slice * SLICE, step);
-            loader.fetch_weights(shared.stages[slice % STAGES], slice * SLICE, step);
-        }
-        commit_copies();
-    };
-    wait_for_previous_kernel();
-#pragma unroll
-    for (int slice = 0; slice < AHEAD; ++slice) fetch(slice);
-
-    int row = group_index() * BANDS * GROUP_ROWS;
-    Accumulator sums[BANDS][TILE_N / 8] = {};
-#pragma unroll 1
-    for (int slice = 0; slice * SLICE < c.depth(); ++slice) {
-        wait_for_copies<AHEAD - 1>();
-        publish_shared_writes();
-        __syncthreads();
-        const Stage& stage = shared.stages[slice % STAGES];
-        begin_products(sums);
-#pragma unroll
-        for (int i = 0; i < STEPS * BANDS; ++i)
-            multiply_async(sums[i % BANDS], stage.x.rows(row + i % BANDS * GROUP_ROWS, i / BANDS * 16), stage.weights.rows(0, i / BANDS * 16));
-        commit_products();
-        fetch(slice + AHEAD);
-        wait_for_products<1>();
-    }
-    wait_for_products<0>(sums);
-    wait_for_copies<0>();
-    __syncthreads();
-    release_next_kernel();
-#pragma unroll
-    for (int band = 0; band < BANDS; ++band) finish(c, tile, sums[band], row + band * GROUP_ROWS + warp_index() % GROUP_WARPS * 16, 0, shared);
-}
-#else
 DEVICE void compute(const Convolution& c, Place tile, Shared& shared) {
     WindowLoader loader(c, tile);
     int row = warp_index() % WARPS_M * WARP_M, column = warp_index() / WARPS_M * WARP_N;
@@ -152,7 +103,6 @@ DEVICE void compute(const Convolution& c, Place tile, Shared& shared) {
 #pragma unroll
     for (int i = 0; i < SQUARES_M; ++i) finish(c, tile, sums[i], row + 16 * i, column, shared);
 }
-#endif
 
 KERNEL conv_tiled(const __grid_constant__ Convolution c) {
     Shared& shared = dynamic_shared<Shared>();

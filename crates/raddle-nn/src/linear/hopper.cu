@@ -46,25 +46,6 @@ DEVICE void produce(const Product& p, const Maps& maps, const Schedule& schedule
     if constexpr (SHARERS > 1) sender.close();
 }
 
-// Starts all products of a tile. The last stage is still held.
-DEVICE void multiply(Band (&sums)[BANDS], Slices::Receiver& receiver, int slices, int first_row) {
-#pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice) {
-        const Stage& stage = receiver.receive();
-        begin_products(sums);
-#pragma unroll
-        for (int k = 0; k < SLICE; k += 16) {
-#pragma unroll
-            for (int band = 0; band < BANDS; ++band)
-                multiply_async(sums[band], stage.x.operand(first_row + band * GROUP_ROWS, k), stage.weights.operand(0, k),
-                               slice > 0 || k > 0);
-        }
-        commit_products();
-        wait_for_products<1>();
-        if (slice > 0) receiver.release();
-    }
-}
-
 // Calls `visit(number, sums, place)` for each chunk of this warp that has results. `corner` is that of its first.
 template <class Visit>
 DEVICE void for_chunks(const Product& p, Band (&sums)[BANDS], int warp, Place corner, Place own, Visit visit) {
@@ -98,7 +79,9 @@ DEVICE void consume(const Product& p, const Maps& maps, const Schedule& schedule
             own_turn.arrive_and_wait();
         }
         Band sums[BANDS];
-        multiply(sums, receiver, schedule.slices, first_row);
+        multiply_slices<SLICE>(sums, receiver, schedule.slices, [&](const Stage& stage, Band& band, int row, int k, bool keep) {
+            multiply_async(band, stage.x.operand(first_row + row, k), stage.weights.operand(0, k), keep);
+        });
         if (TEAMS > 1 && schedule.has(turn + 1)) other_turn.arrive();
         Assignment tile = schedule.tile(turn);
         Place corner = tile.loaded;
