@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
-use raddle::vision::{self, DetectorOptions, Error, Picture};
+use raddle::vision::{self, Error, Picture};
 use raddle_core::{DType, Device, Spec, Tensor};
 
 use crate::error::{message, of_device};
@@ -65,11 +65,9 @@ impl Detector {
 impl Detector {
     #[new]
     fn new(py: Python<'_>, model: &str, device: &str, size: usize) -> PyResult<Self> {
-        let (opened, mut options) = (py.detach(|| crate::call::device(device))?, DetectorOptions::default());
-        // Its full name keeps `auto` from saying twice what it chose.
-        (options.device, options.size) = (opened.to_string().parse().map_err(of_device)?, size);
-        let detector = detached(py, &[opened], || Ok(vision::Detector::load_with(model, options)))?
-            .map_err(of_vision)?;
+        let opened = py.detach(|| crate::call::device(device))?;
+        let load = || Ok(vision::Detector::load_on(model, opened.clone(), size));
+        let detector = detached(py, std::slice::from_ref(&opened), load)?.map_err(of_vision)?;
         Ok(Self {
             device: detector.device(),
             size,
@@ -101,7 +99,9 @@ impl Detector {
         self.with(py, normalized.tensor.device(), |detector| {
             let outputs = detector
                 .run(&normalized.tensor.view(0, Spec::new(DType::F32, [3, self.size, self.size]))?)?;
-            outputs.iter().skip(first).zip(results).try_for_each(|(output, result)| Ok(copy(output, result)?))
+            let mut pairs = outputs.iter().skip(first).zip(results);
+            pairs.try_for_each(|(output, result)| result.copy_from(&output.span()))?;
+            Ok([normalized.tensor.device(), detector.device()].iter().try_for_each(Device::synchronize)?)
         })
     }
 }

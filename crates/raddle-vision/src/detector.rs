@@ -59,7 +59,13 @@ impl Detector {
     }
 
     /// The same, with options.
-    pub fn load_with(model: &str, DetectorOptions { device, size }: DetectorOptions) -> Result<Self> {
+    pub fn load_with(model: &str, options: DetectorOptions) -> Result<Self> {
+        Self::load_on(model, Device::open(options.device)?, options.size)
+    }
+
+    /// The same on an open device, whose tensors it then copies with no wait.
+    #[doc(hidden)]
+    pub fn load_on(model: &str, device: Device, size: usize) -> Result<Self> {
         if !Gtr::SIDES.contains(&size) || !size.is_multiple_of(32) {
             return Err(invalid!(
                 "`--size` is {size}, but must be a multiple of 32 from {} to {}",
@@ -68,7 +74,7 @@ impl Detector {
             )
             .into());
         }
-        let (device, model) = (Device::open(device)?, Gtr::open(&locate_file(model)?)?);
+        let model = Gtr::open(&locate_file(model)?)?;
         let (input, dtype) = (
             device.zeros(Spec::new(DType::F32, [3, size, size]))?,
             if device == Device::Cpu { DType::F32 } else { DType::F16 },
@@ -116,12 +122,11 @@ impl Detector {
         &self.outputs
     }
 
-    /// Runs the graph, and gives them.
+    /// Queues the graph, and gives them.
     #[doc(hidden)]
     pub fn run(&mut self, normalized: &Tensor) -> Result<&[Tensor]> {
         self.input.copy_from(normalized)?;
         self.executable.run()?;
-        self.device().synchronize()?;
         Ok(&self.outputs)
     }
 

@@ -111,8 +111,10 @@ impl Gtr {
             Net { program: Program::default(), weights: &self.weights, dtype, place },
             picture.spec().shape()[1],
         );
-        let channels_last = Spec::new(DType::F32, [1, side, side, 3]).strided(&[0, side, 1, side * side])?;
-        let pixels = net.program.bind(&picture.view(0, channels_last)?);
+        // Every side is a multiple of 32.
+        let runs = net.program.bind(&picture.view(0, Spec::new(DType::F32, [3 * side * side / 32, 32]))?);
+        let planes = net.operand(runs, None)?;
+        let pixels = net.view(planes, 0, [1, side, side, 3], [0, side, 1, side * side])?;
         let features = backbone::features(&mut net, pixels, self.width)?;
         let memory = projector::memory(&mut net, features, side / 16, self.head_width)?;
         let (logits, boxes) =

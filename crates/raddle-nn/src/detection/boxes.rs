@@ -156,7 +156,7 @@ impl Op for DecodeEdges {
 
     fn plan(&[queries, bins]: &[usize; 2], _: &Config, _: &GpuInfo) -> Result<Plan> {
         let operands = ["boxes", "logits", "steps", "refined", "statistics"].map(Arg::Operand);
-        let launch = launch(source!("boxes.cu"), "decode_edges", queries.div_ceil(8)).args(operands);
+        let launch = launch(source!("boxes.cu"), "decode_edges", queries).args(operands);
         Ok(launch.args([Arg::Long(4 * queries), Arg::Int(bins)]).into())
     }
 }

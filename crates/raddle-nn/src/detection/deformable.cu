@@ -27,22 +27,27 @@ KERNEL deformable_attention(const ELEMENT* memory, const float* projected, const
     };
     float own_x = placed(box.x, box.z, 0), own_y = placed(box.y, box.w, 1);
 
+    // A corner outside reads the first token instead, so that no branch keeps the reads from travelling together.
+    int tokens[4];
+    float weights[4];
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+        int column = int(floorf(own_x)) + corner % 2, row = int(floorf(own_y)) + corner / 2;
+        tokens[corner] = u32(column) < side && u32(row) < side ? start + row * side + column : -1;
+        weights[corner] = share * (1 - fabsf(own_x - column)) * (1 - fabsf(own_y - row));
+    }
     for (int first = 0; first < head_size; first += WARP_SIZE) {
-        int channel = first + lane_index();
+        int channel = first + lane_index(), its_tokens[4 * POINTS];
+        const ELEMENT* own = memory + head * head_size + min(channel, head_size - 1);
+        ELEMENT values[4 * POINTS];
+#pragma unroll
+        for (int i = 0; i < 4 * POINTS; ++i) {
+            its_tokens[i] = __shfl_sync(ALL_LANES, tokens[i % 4], i / 4);
+            values[i] = own[i64(max(its_tokens[i], 0)) * (heads * head_size)];
+        }
         float sum = 0;
 #pragma unroll
-        for (int each = 0; each < POINTS; ++each) {
-            auto its = [&](auto value) { return __shfl_sync(ALL_LANES, value, each); };
-            float x = its(own_x), y = its(own_y), weight = its(share);
-            int its_side = its(side), its_start = its(start);
-#pragma unroll
-            for (int corner = 0; corner < 4; ++corner) {
-                int column = int(floorf(x)) + corner % 2, row = int(floorf(y)) + corner / 2;
-                bool is_read = u32(column) < its_side && u32(row) < its_side && channel < head_size;
-                float value = is_read ? widen(memory[(i64(its_start + row * its_side + column) * heads + head) * head_size + channel]) : 0;
-                sum += weight * (1 - fabsf(x - column)) * (1 - fabsf(y - row)) * value;
-            }
-        }
+        for (int i = 0; i < 4 * POINTS; ++i) sum += __shfl_sync(ALL_LANES, weights[i % 4], i / 4) * (its_tokens[i] < 0 ? 0 : widen(values[i]));
         if (channel < head_size) out[index * head_size + channel] = narrow<ELEMENT>(sum);
     }
 }

@@ -122,7 +122,7 @@ impl Op for SelectQueries {
 
     fn plan(p: &Problem, _: &Config, _: &GpuInfo) -> Result<Plan> {
         let (tokens, mut plan) = (p.memory.shape()[0], Plan::default());
-        let best = plan.reserve(tokens * size_of::<f32>());
+        let best = plan.reserve(tokens.next_multiple_of(4) * size_of::<f32>());
         let launch = |entry| {
             let launch = launch(source!("select.cu"), entry, tokens).define("ELEMENT", p.memory.dtype());
             launch.args([ints(p.op.sides), Arg::Int(tokens), best.clone()])

@@ -296,20 +296,28 @@ impl Op for Rowwise {
     }
 
     fn plan(p: &Problem, _: &Config, _: &GpuInfo) -> Result<Plan> {
-        const WARPS: usize = 8;
+        const THREADS: usize = 128;
+        let strides = [&p.x].into_iter().chain(&p.gate).flat_map(|spec| spec.strides()[..4].to_vec());
+        let all_bits = strides.fold(p.width | p.pitch(), |bits, stride| bits | stride);
+        let vector = if all_bits.is_multiple_of(8) { 8 } else { 1 };
+        let lanes = (p.width / vector).next_power_of_two().min(32);
         let strides = |spec: &Spec| Arg::Struct(spec.strides()[..4].iter().copied().map(Arg::Long).collect());
         let launch =
-            Launch::new(source!("rowwise.cu"), "rowwise", [p.rows.div_ceil(WARPS), 1, 1], 32 * WARPS)
+            Launch::new(source!("rowwise.cu"), "rowwise", [p.rows.div_ceil(THREADS / lanes), 1, 1], THREADS)
                 .headers(&[activation::HEADER])
                 .define("ELEMENT", p.x.dtype())
                 .define("ADDEND", p.addend.unwrap_or(DType::F32))
                 .define("OUTPUT", p.op.output)
                 .define("WIDTH", p.width)
+                .define("VECTOR", vector)
+                .define("ROW_LANES", lanes)
                 .define("LIMITED", p.op.limit.is_some())
                 .define("NORM", p.op.norm as usize)
                 .define("ACTIVATION", p.op.activation as usize)
                 .dependent()
-                .args(["x", "addend", "mix", "weight", "bias", "gate", "out"].map(Arg::Operand))
+                .args(["x", "addend", "mix"].map(Arg::Operand))
+                .args(["weight", "bias"].map(Arg::Early))
+                .args(["gate", "out"].map(Arg::Operand))
                 .args([Arg::Struct(p.x.shape()[..4].iter().copied().map(Arg::Int).collect())])
                 .args([
                     strides(&p.x),
