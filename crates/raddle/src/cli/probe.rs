@@ -55,6 +55,8 @@ impl Probed {
     }
 
     fn print_ranking(&self) -> Result<()> {
+        /// With fewer to learn from, a prediction is little more than arithmetic.
+        const KNOWN_SHAPES: usize = 5;
         if self.ranking.is_empty() {
             return Ok(());
         }
@@ -63,7 +65,18 @@ impl Probed {
             let (measured, predicted) = (seconds * 1e6, predicted_seconds * 1e6);
             say!("{operator:25} {case:36} {measured:10.1} {predicted:10.1} {:6.2}", measured / predicted)?;
         }
-        let error = self.ranking.iter().map(Ranked::error).sum::<f64>() / self.ranking.len() as f64;
-        Ok(say!("Each call is predicted from the others alone, to {:.1}% on average.\n", 100.0 * error)?)
+        let is_known = |call: &&Ranked| {
+            self.ranking.iter().filter(|other| other.operator == call.operator).count() > KNOWN_SHAPES
+        };
+        let (known, strange): (Vec<_>, Vec<_>) = self.ranking.iter().partition(is_known);
+        for (calls, others) in [(known, "at least"), (strange, "fewer than")] {
+            if let Some(sum) = calls.iter().map(|call| call.error()).reduce(|a, b| a + b) {
+                let (count, error) = (calls.len(), 100.0 * sum / calls.len() as f64);
+                say!(
+                    "{count} calls whose operator has {others} {KNOWN_SHAPES} other shapes are predicted to {error:.1}% on average."
+                )?;
+            }
+        }
+        Ok(say!("")?)
     }
 }
