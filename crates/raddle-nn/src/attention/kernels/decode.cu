@@ -66,6 +66,9 @@ DEVICE void attend_split(const Attention& a, Splits plan, Shared& shared, int se
     auto slice_at = [&](int token) { return StepSlices(a, band, token, kv_head, a.keys, a.values); };
     StepSlices first_slice = slice_at(token), second_slice = slice_at(token + stride);
     const T* queries = a.queries.at(Token{band.batch, band.rows.start}, kv_head * group + in_group);
+#ifndef CODE_BITS
+    first_slice.prefetch(), second_slice.prefetch();
+#endif
     wait_for_previous_kernel();
 
     auto& ring = shared.of_warps[warp_index()].ring;

@@ -61,6 +61,14 @@ class Slice {
 #endif
     }
 
+    // Has L2 fetch a slice of a page, whose tokens lie together.
+    DEVICE void prefetch() const {
+#ifdef PAGE_SIZE
+        for (int at = lane_index() * 64; at < SLICE * HEAD_SIZE && band.needs(column, SLICE); at += WARP_SIZE * 64)
+            prefetch_line(first.base + first_offset + at), prefetch_line(second.base + second_offset + at);
+#endif
+    }
+
     template <int ROWS> DEVICE void fetch(HeadTile<ROWS>& first_tile, HeadTile<ROWS>& second_tile, int row) const {
         int begin = band.begin() - column, end = band.end() - column;
         fetch_slice(first_tile, row, first.base + first_offset, pitch(first.token_stride), begin, end);
