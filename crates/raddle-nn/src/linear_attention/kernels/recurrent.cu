@@ -28,6 +28,27 @@ template <class T, int WIDTH, int COUNT> struct Channels {
     DEVICE float operator[](int i) const { return widen(at[WIDTH > 1 ? i : 0]); }
 };
 
+// One operand of a head, from token to token.
+template <class T> struct Cursor {
+    T* next;
+    i64 pitch;
+
+    DEVICE Cursor(const Stream<T>& stream, const Sequence& sequence, int head) : next(stream.at(sequence, 0, head)), pitch(stream.pitch()) {
+        // Without a use here, the assembler would put the arithmetic off until after the wait.
+        if (stream.first && sequence.length > 0) prefetch_line(next);
+    }
+
+    DEVICE T* take() { return (next += pitch) - pitch; }
+};
+
+struct Cursors {
+    Cursor<const ELEMENT> queries, keys, values;
+    Cursor<const DECAY_TYPE> log_decays;
+    Cursor<const VALUE_DECAY_TYPE> value_log_decays;
+    Cursor<const ERASE_TYPE> erase_gates;
+    Cursor<const WRITE_TYPE> write_gates;
+};
+
 struct Token {
     Channels<ELEMENT, KEY_SIZE, ROWS> query, key;
     Channels<DECAY_TYPE, DECAY_WIDTH, ROWS> log_decay;
@@ -36,14 +57,14 @@ struct Token {
     Channels<VALUE_DECAY_TYPE, VALUE_DECAY_WIDTH, COLUMNS> value_log_decay;
     Channels<WRITE_TYPE, WRITE_WIDTH, COLUMNS> write;
 
-    DEVICE void load(const Call& call, const Sequence& sequence, int step, int head, int column) {
-        query.load(call.queries.at(sequence, step, head), state_row(0), 16);
-        key.load(call.keys.at(sequence, step, head), state_row(0), 16);
-        log_decay.load(call.log_decays.at(sequence, step, head), state_row(0), 16);
-        erase.load(call.erase_gates.at(sequence, step, head), state_row(0), 16);
-        value.load(call.values.at(sequence, step, head), column, 1);
-        value_log_decay.load(call.value_log_decays.at(sequence, step, head), column, 1);
-        write.load(call.write_gates.at(sequence, step, head), column, 1);
+    DEVICE void load(Cursors& from, int column) {
+        query.load(from.queries.take(), state_row(0), 16);
+        key.load(from.keys.take(), state_row(0), 16);
+        log_decay.load(from.log_decays.take(), state_row(0), 16);
+        erase.load(from.erase_gates.take(), state_row(0), 16);
+        value.load(from.values.take(), column, 1);
+        value_log_decay.load(from.value_log_decays.take(), column, 1);
+        write.load(from.write_gates.take(), column, 1);
     }
 };
 
@@ -87,28 +108,36 @@ KERNEL recurrent(Call call, int settles_offsets) {
     int index = blockIdx.x / SLICES / call.heads, head = blockIdx.x / SLICES % call.heads;
     int column = (blockIdx.x % SLICES * WARPS + warp_index()) * 8 + lane_index() / 16 * COLUMNS;
     Sequence sequence = index < call.decoding ? call.decode(index) : call.span(index - call.decoding);
-    auto valid = [&](int i) { return state_row(i) < KEY_SIZE ? VALUE_SIZE - column : 0; };
+    auto valid = [&](int i) {
+        if (KEY_SIZE % 16 == 0 && VALUE_SIZE % (8 * WARPS) == 0) return COLUMNS;
+        return state_row(i) < KEY_SIZE ? VALUE_SIZE - column : 0;
+    };
 
     Columns state[ROWS];
     const float* source = call.initial_states + call.state(sequence.source, head) + column;
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
         if (sequence.source >= 0 && valid(i) > 0) prefetch_line(source + state_row(i) * VALUE_SIZE);
+    Cursors from = {{call.queries, sequence, head},    {call.keys, sequence, head},
+                    {call.values, sequence, head},     {call.log_decays, sequence, head},
+                    {call.value_log_decays, sequence, head}, {call.erase_gates, sequence, head},
+                    {call.write_gates, sequence, head}};
+    Cursor<ELEMENT> results(call.out, sequence, head);
     wait_for_previous_kernel();
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
         state[i] = load_vector<COLUMNS, WHOLE>(source + state_row(i) * VALUE_SIZE, sequence.source < 0 ? 0 : valid(i));
 
     Token next;
-    if (sequence.length > 0 && !sequence.is_padding) next.load(call, sequence, 0, head, column);
+    if (sequence.length > 0 && !sequence.is_padding) next.load(from, column);
 #pragma unroll 1
     for (int step = 0; step < sequence.length; ++step) {
         Token token = next;
-        if (step + 1 < sequence.length && !sequence.is_padding) next.load(call, sequence, step + 1, head, column);
+        if (step + 1 < sequence.length && !sequence.is_padding) next.load(from, column);
         Columns result = advance(state, token);
 #pragma unroll
         for (float& value : result.at) value *= call.scale;
-        ELEMENT* out = call.out.at(sequence, step, head) + column;
+        ELEMENT* out = results.take() + column;
         if (lane_index() % 16 == 0) store_vector<WHOLE>(out, convert<ELEMENT>(result), VALUE_SIZE - column);
     }
 
