@@ -1,6 +1,6 @@
 //! A product as the persistent kernel takes it.
 
-use raddle_core::{Arg, DType, Launch, Result, invalid, require};
+use raddle_core::{Arg, Launch, Result, invalid, require};
 
 use super::{Epilogue, Problem, plan};
 use crate::HALVES;
@@ -21,8 +21,7 @@ pub(crate) struct ProductTask {
     pub grain: usize,
     /// With packed weights, the bytes of a stage that has one unit of a tile for each of eight warps.
     pub stage_grain: Option<usize>,
-    /// If it has a norm, the types of its input, its weights and its result.
-    pub norm: Option<[DType; 3]>,
+    pub has_norm: bool,
     pub pairing: Pairing,
 }
 
@@ -91,7 +90,7 @@ impl Problem {
             pairs: self.pairs(),
             grain: strips.map_or(1, |_| STRIP_ROWS),
             stage_grain: strips.map(|strips| 2 * 8 * strips.unit_bytes()),
-            norm: self.norm.map(|norm| [input, norm, weight]),
+            has_norm: self.norm.is_some(),
             pairing,
         })
     }

@@ -10,7 +10,7 @@
 
 // Workers are the block's first threads. One warp issues bulk copies too slowly to keep an SM's share of memory busy.
 constexpr int WORKER_WARPS = 8, WORKERS = WORKER_WARPS * WARP_SIZE, FETCHER_WARPS = WARPS - WORKER_WARPS - 1;
-constexpr int MOST_ROWS = 8, MOST_STAGES = 32;
+constexpr int MOST_ROWS = 8, MOST_STAGES = 32, NO_JOB = 0x7fffffff;
 
 enum class Work : int { END, ATTEND, MERGE, PRODUCT, HEAD_NORM };
 
@@ -30,7 +30,7 @@ struct Step {
     // Null unless the run is timed.
     u64* stamps;
     Fault fault;
-    int tasks_per_block, scratch_bytes, stages, stage_bytes, stages_in_flight, panel_columns, evict_first, patience;
+    int tasks_per_block, scratch_bytes, stages, stage_bytes, stages_in_flight, lead, panel_columns, evict_first, patience;
 };
 
 // The slices of all contexts, one sequence after another, in equal shares.
@@ -71,6 +71,8 @@ using Jobs = Channel<Job, 8>;
 struct alignas(128) Block {
     Jobs jobs;
     Barrier full[MOST_STAGES], empty[MOST_STAGES];
+    // The number of the job that the workers compute, or NO_JOB while they wait.
+    volatile int computing;
     // By row and warp.
     float squares[MOST_ROWS][WORKER_WARPS];
 
@@ -97,11 +99,22 @@ struct RingCursor {
 class Fetcher {
     Block& block;
     RingCursor next, oldest;
-    int in_flight = 0;
+    int in_flight = 0, job = 0, stages = 0, stages_of_job = 0;
+    // Lane j has the stages up to the end of the latest job whose number ends in j.
+    int stages_through = 0;
+
+    // A signal's fence takes a microsecond longer if the SM has copies in flight. So a fetcher that is already `lead`
+    // stages past the workers' job lets them finish.
+    DEVICE void yield_to_signal() const {
+        for (;;) {
+            int computing = __shfl_sync(ALL_LANES, lane_index() == 0 ? block.computing : 0, 0);
+            if (computing >= job || stages - __shfl_sync(ALL_LANES, stages_through, computing) < step.lead) return;
+        }
+    }
 
   public:
     const Step& step;
-    const int index = warp_index() - WORKER_WARPS;
+    const int index = __shfl_sync(ALL_LANES, warp_index(), 0) - WORKER_WARPS;
     const CachePolicy policy = CachePolicy::of(step.evict_first);
 
     struct Slot {
@@ -117,11 +130,19 @@ class Fetcher {
         block.empty[next.index].wait(next.lap ^ 1);
         if (in_flight < step.stages_in_flight) ++in_flight;
         else block.full[oldest.index].wait(oldest.lap), oldest.advance(step);
+        // A whole ring into a job, the workers are in it too.
+        if (stages_of_job++ < step.stages) yield_to_signal();
+        ++stages;
         Slot slot = {next.stage(step, block), block.full[next.index]};
         next.advance(step);
         // No lane may still be waiting for an earlier phase when one arrives for this.
         __syncwarp();
         return slot;
+    }
+
+    DEVICE void finish_job() {
+        if (lane_index() == job++ % WARP_SIZE) stages_through = stages;
+        stages_of_job = 0;
     }
 };
 
@@ -129,7 +150,7 @@ class Fetcher {
 class Worker {
     Jobs::Receiver jobs;
     RingCursor next;
-    int patience;
+    int patience, number = 0;
 
     enum Moment { STARTED, RESUMED, LOADED, ENDED };
     DEVICE void stamp(Moment moment) const {
@@ -160,6 +181,7 @@ class Worker {
 
     DEVICE void note_inputs_loaded() const {
         if (job->opens_task) stamp(LOADED);
+        if (threadIdx.x == 0) block.computing = number;
     }
 
     DEVICE char* receive_stage() const {
@@ -176,6 +198,8 @@ class Worker {
     DEVICE void take_next_job() {
         jobs.release_by_lane();
         job = &jobs.receive();
+        ++number;
+        if (threadIdx.x == 0) block.computing = NO_JOB;
     }
 
     // Publishes the results, and frees the scratch memory.

@@ -214,8 +214,6 @@ impl Reader<'_> {
     fn product(&mut self, call: usize, task: ProductTask) -> Result<ProductTask> {
         let ProductTask { rows, n, pairs, grain, pairing, .. } = task;
         require!(rows <= MOST_ROWS, "it has {rows} rows, and the limit is {MOST_ROWS}");
-        let first = self.chain.products().next().unwrap_or(&task);
-        require!(task.norm.is_none() || task.norm == first.norm, "its norms differ in their types");
         self.latest_product = call;
         let x = ("x", Mode::Read, Footprint::WHOLE);
         let part =

@@ -22,15 +22,14 @@ template <class W> struct Panel {
         return shared_address(elements + min(lane_index() % 8, rows - 1) * pitch + lane_index() / 8 * 8);
     }
 
-    // Takes `columns` from each of the rows at `source`, which are `width` apart.
-    DEVICE void copy(const W* source, int width, int columns) const {
+    // Starts to take `columns` from each of the rows at `source`, which are `width` apart.
+    DEVICE void start_copy(const W* source, int width, int columns) const {
 #pragma unroll 1
         for (int row = 0; row < rows; ++row)
 #pragma unroll 2
             for (int column = threadIdx.x * 8; column < pitch - 8; column += WORKERS * 8)
                 stage_vector<true>(elements + row * pitch + column, source + row * width + column, columns - column);
         commit_copies();
-        wait_for_copies<0>();
     }
 };
 

@@ -51,7 +51,7 @@ impl Memory {
         let config_bytes = (config.get("stage_kb")? << 10) + 256;
         let mut stage_bytes = config_bytes;
         for product in chain.products() {
-            scratch_bytes = scratch_bytes.max(with_panel(if product.norm.is_some() {
+            scratch_bytes = scratch_bytes.max(with_panel(if product.has_norm {
                 product.k
             } else {
                 product.k.min(asked)
@@ -74,7 +74,7 @@ impl Memory {
         );
         let scratch_bytes = room - stages * stage_bytes;
         let columns = ((scratch_bytes - sums_bytes) / rows / HALF_BYTES - 8) / 128 * 128;
-        let holds_all = chain.products().all(|product| product.norm.is_some() || product.k <= columns);
+        let holds_all = chain.products().all(|product| product.has_norm || product.k <= columns);
         let panel_columns = if holds_all { columns } else { columns / Self::PANEL_GRAIN * Self::PANEL_GRAIN };
         Ok(Self { scratch_bytes, stages, stage_bytes, panel_columns })
     }
@@ -225,8 +225,18 @@ pub(super) fn fusion(chain: &Chain, schedule: &Schedule, config: &Config, gpu: &
     step.extend([counters, Arg::Operand(Fusion::STAMPS), Arg::Fault]);
     let evict_first = config.get("evict_first")?;
     step.extend(
-        [pitch, scratch_bytes, stages, stage_bytes, in_flight, panel_columns, evict_first, PATIENCE]
-            .map(Arg::Int),
+        [
+            pitch,
+            scratch_bytes,
+            stages,
+            stage_bytes,
+            in_flight,
+            config.get("lead")?,
+            panel_columns,
+            evict_first,
+            PATIENCE,
+        ]
+        .map(Arg::Int),
     );
     let launch =
         kernel(chain, &sets, schedule.blocks.len()).shared(gpu.shared_bytes).args([Arg::Struct(step)]);

@@ -21,7 +21,8 @@ pub const MOST_ROWS: usize = 8;
 /// The parameters of the configuration `persistent`, each with its values, best guess first.
 pub const KNOBS: &[(&str, &[usize])] = &[
     ("cooperative", &[1, 0]),
-    ("in_flight_kb", &[48, 32, 64, 96, 256]),
+    ("lead", &[6, 4, 9, 99]),
+    ("in_flight_kb", &[48, 64, 80, 96]),
     ("stage_kb", &[16, 8, 32]),
     ("evict_first", &[1, 0]),
     ("panel_kb", &[16, 64]),

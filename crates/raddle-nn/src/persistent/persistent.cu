@@ -58,7 +58,7 @@ DEVICE void dispatch(const Step& step, Block& block) {
 
 DEVICE void fetch(const Step& step, Block& block) {
     Fetcher fetcher(step, block);
-    for (Jobs::Receiver jobs(block.jobs);; jobs.release_by_lane()) {
+    for (Jobs::Receiver jobs(block.jobs);; jobs.release_by_lane(), fetcher.finish_job()) {
         const Job& job = jobs.receive();
         if (job.task.work == Work::END) return;
         if (job.task.work == Work::ATTEND) AttentionTasks::fetch(fetcher, job);
@@ -71,7 +71,6 @@ DEVICE void work(const Step& step, Block& block) {
     wait_for_previous_kernel();
     for (Worker worker(step, block); worker.job->task.work != Work::END; worker.finish_job()) {
         const Task& task = worker.job->task;
-        if (task.work == Work::PRODUCT) ProductTasks<1>::begin(worker);
         if (task.work == Work::ATTEND) AttentionTasks::attend(worker);
         else if (task.work == Work::MERGE) AttentionTasks::merge(worker);
         else if (task.work == Work::PRODUCT) with_product_tasks(task.variant, [&](auto tasks) { tasks.compute(worker); });
@@ -81,8 +80,10 @@ DEVICE void work(const Step& step, Block& block) {
 
 KERNEL persistent_decode(const __grid_constant__ Step step) {
     release_next_kernel();
-    Block& block = dynamic_shared<Block>();
-    if (threadIdx.x == 0) block.jobs.open_by_lane(WORKER_WARPS + FETCHER_WARPS);
+    // The shuffle keeps the address in a register. The assembler would make it anew at each use, from a slow special one.
+    u32 address = __shfl_sync(ALL_LANES, shared_address(&dynamic_shared<Block>()), 0);
+    Block& block = *static_cast<Block*>(__cvta_shared_to_generic(address));
+    if (threadIdx.x == 0) block.jobs.open_by_lane(WORKER_WARPS + FETCHER_WARPS), block.computing = NO_JOB;
     if (threadIdx.x < step.stages)
         block.full[threadIdx.x].initialize(FETCHER_WARPS), block.empty[threadIdx.x].initialize(WORKER_WARPS);
     publish_barriers();

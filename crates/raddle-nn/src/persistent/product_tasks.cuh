@@ -31,8 +31,7 @@ struct Tasks {
     }
 
     // Multiplies one tile with the panel, and leaves the warp's sums at `sums`.
-    DEVICE static void multiply(Worker& worker, const Panel<W>& panel, int pairs, int columns, float* sums, bool adds) {
-        WeightTile tile(worker.step, pairs);
+    DEVICE static void multiply(Worker& worker, const Panel<W>& panel, WeightTile tile, int columns, float* sums, bool adds) {
         // Two chains of sums, so that one product need not wait for the last.
         Accumulator chains[2] = {};
 #pragma unroll 1
@@ -53,18 +52,19 @@ struct Tasks {
         return {worker.block.scratch<W>(WORKER_WARPS * rows * SUMS_PITCH * sizeof(float)), rows, columns};
     }
 
-    // Waits for `x`, and normalizes it if the call has a norm. This is long, and the same for all variants that have one,
-    // so the kernel keeps only the first variant's copy.
-    DEVICE static void begin(Worker& worker) {
-        const Product& p = worker.job->arguments<Product>();
-        if (!p.norm_weight) return worker.wait_for_inputs();
-        Panel<W> panel = panel_of(worker, p.rows, p.k);
-        PanelNorm<X, NORM_WEIGHT, W> norm(worker.block, panel, p.norm_weight, p.k);
-        worker.wait_for_inputs();
-        norm.apply(p.x, p.norm_eps);
-        worker.note_inputs_loaded();
+    // Waits for `x`, and normalizes it if the call has a norm.
+    DEVICE static void wait_for_x(Worker& worker, const Product& p, const Panel<W>& panel) {
+        if constexpr (NORMALIZED) {
+            PanelNorm<X, NORM_WEIGHT, W> norm(worker.block, panel, p.norm_weight, p.k);
+            worker.wait_for_inputs();
+            norm.apply(p.x, p.norm_eps);
+            worker.note_inputs_loaded();
+        } else {
+            worker.wait_for_inputs();
+        }
     }
 
+    // All that does not depend on `x` comes before the wait for it.
     DEVICE static void compute(Worker& worker) {
         const Product& p = worker.job->arguments<Product>();
         const Task& task = worker.job->task;
@@ -72,23 +72,24 @@ struct Tasks {
         float* sums = worker.block.scratch<float>();
         Panel<W> panel = panel_of(worker, rows, columns);
         int own_row = threadIdx.x / ROUND_PAIRS, own_pair = threadIdx.x % ROUND_PAIRS;
+        WeightTile whole(worker.step, TILE_PAIRS), last(worker.step, (task.count - 1) % TILE_PAIRS + 1);
 #pragma unroll 1
         for (int round = task.first; round < end; round += ROUND_PAIRS) {
             Epilogue epilogue(p, round + own_pair < end ? round + own_pair : p.pairs);
-            Epilogue::Row row = epilogue.load(own_row);
+            if (round == task.first) wait_for_x(worker, p, panel);
+            Epilogue::Row row;
 #pragma unroll 1
             for (int begin = 0; begin < k; begin += columns) {
-                if constexpr (!NORMALIZED) {
-                    if (round == task.first || columns < k) {
-                        if (begin > 0) worker.meet();
-                        panel.copy(reinterpret_cast<const W*>(p.x) + begin, k, min(columns, k - begin));
-                        if (round == task.first && begin == 0) worker.note_inputs_loaded();
-                    }
-                }
+                bool copies = !NORMALIZED && (round == task.first || columns < k);
+                if (copies && begin > 0) worker.meet();
+                if (copies) panel.start_copy(reinterpret_cast<const W*>(p.x) + begin, k, min(columns, k - begin));
+                if (begin == 0) row = epilogue.load(own_row);
+                if (copies) wait_for_copies<0>();
+                if (copies && round == task.first && begin == 0) worker.note_inputs_loaded();
                 worker.meet();
 #pragma unroll 1
                 for (int tile = round; tile < min(round + ROUND_PAIRS, end); tile += TILE_PAIRS)
-                    multiply(worker, panel, min(TILE_PAIRS, end - tile), min(columns, k - begin),
+                    multiply(worker, panel, WeightTile(tile + TILE_PAIRS < end ? whole : last), min(columns, k - begin),
                              sums + warp_index() * rows * SUMS_PITCH + 2 * (tile - round), begin > 0);
             }
             worker.meet();

@@ -28,7 +28,7 @@ class WeightTile {
         for (int unit = begin / UNIT_COLUMNS, last = ceil_div(end, UNIT_COLUMNS); unit < last; unit += stage_units) {
             int bytes = fetcher.index < 2 ? min(stage_units, last - unit) * sizeof(Unit) : 0;
             auto [stage, landed] = fetcher.reserve();
-            if (lane_index() > 0) continue;
+            if (!elected()) continue;
             landed.arrive_expecting(bytes);
             Unit* destination = reinterpret_cast<Unit*>(stage) + fetcher.index * stage_units;
             if (bytes > 0) copy_bulk(destination, units + unit, bytes, landed, fetcher.policy);
@@ -52,7 +52,7 @@ class WeightTile {
 #else
 // A stage has the pairs' first members and then their second ones, with as many columns as fill it.
 class WeightTile {
-    static constexpr int WARP_COLUMNS = 32, GRAIN = WORKER_WARPS * WARP_COLUMNS;
+    static constexpr int TILE_PAIRS = 8, WARP_COLUMNS = 32, GRAIN = WORKER_WARPS * WARP_COLUMNS;
     int pairs, pitch_bytes;
 
   public:
@@ -66,17 +66,32 @@ class WeightTile {
     // Where a pair's member is among the tile's 16 sums.
     DEVICE static int place(int pair, int member) { return 2 * pair + member; }
 
-    // A lane copies one row.
+    // A lane finds one row, and one lane copies them all: lanes that each copied their own would take turns, slowly.
     DEVICE void fetch(Fetcher& fetcher, const Product& p, int first_pair, int begin, int end) const {
+        constexpr int MOST_OWN = ceil_div(2 * TILE_PAIRS, FETCHER_WARPS);
         int row = lane_index() * FETCHER_WARPS + fetcher.index, member = row >= pairs;
+        int own = ceil_div(2 * pairs - fetcher.index, FETCHER_WARPS);
         Pair pair(p, first_pair + row - member * pairs);
-        const W* source = pair.weights(member) ? pair.weights(member) : pair.weights(0);
+        u64 found = u64(pair.weights(member) ? pair.weights(member) : pair.weights(0));
+        const W* sources[MOST_OWN];
+#pragma unroll
+        for (int i = 0; i < MOST_OWN; ++i) sources[i] = reinterpret_cast<const W*>(__shfl_sync(ALL_LANES, found, i));
 #pragma unroll 1
         for (int column = begin; column < end; column += stage_columns) {
             int bytes = min(stage_columns, end - column) * sizeof(W);
-            auto [stage, landed] = fetcher.reserve();
-            if (lane_index() == 0) landed.arrive_expecting(ceil_div(2 * pairs - fetcher.index, FETCHER_WARPS) * bytes);
-            if (row < 2 * pairs) copy_bulk(stage + row * pitch_bytes, source + column, bytes, landed, fetcher.policy);
+            Fetcher::Slot slot = fetcher.reserve();
+            if (!elected()) continue;
+            slot.landed.arrive_expecting(own * bytes);
+            auto copy_rows = [&](int surely) {
+#pragma unroll
+                for (int i = 0; i < MOST_OWN; ++i)
+                    if (i < surely || i < own)
+                        copy_bulk(slot.stage + (i * FETCHER_WARPS + fetcher.index) * pitch_bytes, sources[i] + column, bytes,
+                                  slot.landed, fetcher.policy);
+            };
+            // A branch before a copy keeps its operands from being prepared during the one before.
+            if (own >= MOST_OWN - 1) copy_rows(MOST_OWN - 1);
+            else copy_rows(0);
         }
     }
 
@@ -85,6 +100,20 @@ class WeightTile {
     DEVICE void multiply(Accumulator (&sums)[2], const char* stage, u32 x, int columns) const {
         int lane = lane_index();
         u32 row = shared_address(stage) + (lane / 8 % 2 * pairs + min(lane % 8, pairs - 1)) * pitch_bytes;
+        // With no branch between them, all loads of a whole tile's stage are in flight together.
+        if (columns == 2 * GRAIN) {
+            FragmentA a[4];
+            FragmentB b[4];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                int column = warp_index() * WARP_COLUMNS + i / 2 * GRAIN + i % 2 * 16;
+                if (i % 2 == 0) load_matrices<false>(b[i].at[0], b[i].at[1], b[i + 1].at[0], b[i + 1].at[1], x + 2 * column);
+                load_matrices<false>(a[i].at[0], a[i].at[1], a[i].at[2], a[i].at[3], row + 2 * (column + lane / 16 * 8));
+            }
+#pragma unroll
+            for (int i = 0; i < 4; ++i) multiply_add<W>(sums[i % 2], a[i], b[i]);
+            return;
+        }
 #pragma unroll 2
         for (int column = warp_index() * WARP_COLUMNS; column < columns; column += GRAIN) {
             FragmentB b[2];
