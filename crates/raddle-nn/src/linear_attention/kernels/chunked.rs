@@ -43,8 +43,8 @@ impl Sizes<'_> {
         (2 + self.delta() * self.copies_keys()) * tile(self.keys()) + tile(16 * self.warps) + self.record()
     }
 
-    fn summary(&self) -> usize {
-        4 * self.keys() * (16 * self.warps + 1)
+    fn summary(&self, is_early: bool) -> usize {
+        self.keys() * (16 * self.warps * if is_early { 2 } else { 4 } + 4)
     }
 
     /// Whether `prepare` can make the summaries of segments that are one chunk each.
@@ -111,10 +111,12 @@ pub(super) fn plan(r: &Recurrence, place: &Placement, config: &Config, plan: &mu
     let prepared = Arg::Struct(
         [sizes.record(), key_copies, value_copy].map(|bytes| plan.reserve(records * bytes)).into(),
     );
-    let summaries = plan.reserve(if segments > 1 { blocks * sizes.summary() } else { 0 });
+    let is_early = segments > 1 && segment_size == chunk && sizes.summarizes_early(place);
+    let summaries = plan.reserve(if segments > 1 { blocks * sizes.summary(is_early) } else { 0 });
     let over_chunks = |source, entry, blocks, warps| {
         launch(r, place, source, entry, blocks, warps)
             .define("CHUNK", chunk)
+            .define("SUMMARIZED_EARLY", is_early)
             .define("RECORD_BYTES", sizes.record())
             .args([prepared.clone()])
     };
@@ -126,9 +128,8 @@ pub(super) fn plan(r: &Recurrence, place: &Placement, config: &Config, plan: &mu
             .shared(stages * sizes.stage())
             .args([summaries.clone(), Arg::Int(segment_size)])
     };
-    let is_early = segments > 1 && segment_size == chunk && sizes.summarizes_early(place);
     let prepare = over_chunks(source!("prepare.cu"), "prepare", records, chunk / 16);
-    plan.launches.push(prepare.define("SUMMARIZES", is_early).args([summaries.clone()]));
+    plan.launches.push(prepare.args([summaries.clone()]));
     plan.launches.extend((segments > 1 && !is_early).then(|| scan(true)));
     plan.launches.push(scan(false));
     Ok(())

@@ -153,10 +153,10 @@ DEVICE void add_across(Square& sum, const Packed& a, const Packed& b, int run) {
     }
 }
 
-// With SUMMARIZES each chunk is a segment of its own, and its summary is made here, which saves a launch.
+// With SUMMARIZED_EARLY each chunk is a segment of its own, and its summary is made here, which saves a launch.
 struct Summarizer {
-    Staged<SUMMARIZES ? KEYS : 8> keys;
-    Staged<SUMMARIZES ? COLUMNS : 8> values;
+    Staged<SUMMARIZED_EARLY ? KEYS : 8> keys;
+    Staged<SUMMARIZED_EARLY ? COLUMNS : 8> values;
 
     DEVICE void start(const Chunk& chunk) {
         const auto& stream = chunk.call.values;
@@ -176,7 +176,7 @@ struct Summarizer {
             for (int i = 0; i < KEYS / 8; ++i) multiply_add<ELEMENT>(added[i], own, as_b(keys.load<true>(token, i / 2 * 16)).half[i % 2]);
         }
 #pragma unroll
-        for (int i = 0; i < KEYS / 8; ++i) summary.added[i][threadIdx.x] = {{added[i].at[0], added[i].at[1], added[i].at[2], added[i].at[3]}};
+        for (int i = 0; i < KEYS / 16; ++i) summary.store(i, added[2 * i], added[2 * i + 1]);
     }
 };
 
@@ -204,7 +204,7 @@ DEVICE void decay_then_multiply(const Chunk& chunk, Rows& rows, Record& record, 
         record.from_start[threadIdx.x] = record.to_end[threadIdx.x] = record.erase[threadIdx.x] = 1;
 
     Loaded next = load(0);
-    if constexpr (SUMMARIZES) summarizer.start(chunk);
+    if constexpr (SUMMARIZED_EARLY) summarizer.start(chunk);
 #pragma unroll 1
     for (int slab = 0; slab < KEYS / 32; ++slab) {
         add_across(rows.scores[0], packed(next.queries), packed(next.keys), 0);
@@ -273,13 +273,13 @@ DEVICE void decay_then_multiply(const Chunk& chunk, Rows& rows, Record& record, 
         copy(1, k);
         if constexpr (DELTA) copy(2, e);
         if (threadIdx.x < 4) store_vector<true>(&record.decay[group * 8], whole.rows[0], 8);
-        if constexpr (SUMMARIZES) {
+        if constexpr (SUMMARIZED_EARLY) {
 #pragma unroll
             for (int i = 0; i < 2; ++i) *reinterpret_cast<Fragment*>(&summarizer.keys.at[slab_row(warp, i)][group * 8]) = packed(k).rows[i];
             if (threadIdx.x < 4) store_vector<true>(&summary.decay[group * 8], whole.rows[0], 8);
         }
     }
-    if constexpr (SUMMARIZES) summarizer.finish(summary);
+    if constexpr (SUMMARIZED_EARLY) summarizer.finish(summary);
 }
 
 // Turns the squares of L into those of (I + L)^-1, by forward substitution in f32 with a thread for each column.

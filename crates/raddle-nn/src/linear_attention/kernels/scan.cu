@@ -165,22 +165,33 @@ struct Task {
 DEVICE void sum_segments(State& state, const Summary* summaries, i64 stride, int count) {
 #pragma unroll
     for (Square& each : state) each = {};
-    // As many as registers hold are read in one trip. Those past the end repeat the last, and are left out.
-    constexpr int BATCH = KEYS == 32 ? 6 : 1;
+    // As many as registers hold are read in one trip, with one decay in each lane. Those past the end repeat the last.
+    constexpr int BATCH = KEYS > 64 ? 1 : (SUMMARIZED_EARLY ? 416 : 192) / KEYS;
 #pragma unroll 1
     for (int first = 0; first < count; first += BATCH) {
+        Summary::Added added[BATCH][KEYS / 16];
+        float decays[BATCH][KEYS / WARP_SIZE];
 #pragma unroll
-        for (int segment = first; segment < first + BATCH; ++segment) {
-            const Summary& summary = summaries[min(segment, count - 1) * stride];
+        for (int i = 0; i < BATCH; ++i) {
+            const Summary& summary = summaries[min(first + i, count - 1) * stride];
 #pragma unroll
             for (int k = 0; k < KEYS / 16; ++k) {
-                Square kept = state[k].scaled(summary.decay + 16 * k);
+                if (BATCH > 1) added[i][k] = summary.added[k][threadIdx.x];
+                if (k % 2 == 0) decays[i][k / 2] = summary.decay[16 * k + lane_index()];
+            }
+        }
 #pragma unroll
-                for (int h = 0; h < 2; ++h) {
-                    Vector<float, 4> added = summary.added[2 * k + h][threadIdx.x];
+        for (int i = 0; i < BATCH; ++i) {
+            if (first + i == count) break;
 #pragma unroll
-                    for (int i = 0; i < 4; ++i)
-                        state[k].half[h].at[i] = segment < count ? kept.half[h].at[i] + added.at[i] : state[k].half[h].at[i];
+            for (int k = 0; k < KEYS / 16; ++k) {
+                Summary::Added own = BATCH > 1 ? added[i][k] : summaries[first * stride].added[k][threadIdx.x];
+#pragma unroll
+                for (int column = 0; column < 4; ++column) {
+                    int h = column / 2, lane = k % 2 * 16 + 8 * h + Accumulator::column(column);
+                    float decay = __shfl_sync(ALL_LANES, decays[i][k / 2], lane);
+#pragma unroll
+                    for (int at = column % 2; at < 4; at += 2) state[k].half[h].at[at] = state[k].half[h].at[at] * decay + widen(own.at[4 * h + at]);
                 }
             }
         }
@@ -242,10 +253,7 @@ KERNEL scan(Call call, Prepared prepared, Summary* summaries, int segment_size) 
     if constexpr (SUMMARIZES) {
         Summary& summary = summaries[blockIdx.x];
 #pragma unroll
-        for (int i = 0; i < KEYS / 8; ++i) {
-            const float (&at)[4] = state[i / 2].half[i % 2].at;
-            summary.added[i][threadIdx.x] = {{at[0], at[1], at[2], at[3]}};
-        }
+        for (int i = 0; i < KEYS / 16; ++i) summary.store(i, state[i].half[0], state[i].half[1]);
 #pragma unroll
         for (int i = 0; i < ceil_div(KEYS, THREADS); ++i)
             if (i * THREADS + threadIdx.x < KEYS) summary.decay[i * THREADS + threadIdx.x] = decays[i];

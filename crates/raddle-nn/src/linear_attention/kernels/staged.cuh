@@ -46,7 +46,16 @@ template <int WIDTH> struct alignas(16) Staged {
 DEVICE FragmentPairB as_b(const FragmentA& a) { return {{{{a.at[0], a.at[2]}}, {{a.at[1], a.at[3]}}}}; }
 
 // What a segment does to one block's columns: it decays them, and adds a state.
+// There are many segments of one chunk, and reading their summaries is most of a block's time, so those are rounded.
 struct Summary {
-    Vector<float, 4> added[KEYS / 8][THREADS];
+    using Added = Vector<pick_type<SUMMARIZED_EARLY, ELEMENT, float>, 8>;
+
+    // For each 16 channels, a thread's two accumulators.
+    Added added[KEYS / 16][THREADS];
     float decay[KEYS];
+
+    DEVICE void store(int square, const Accumulator& left, const Accumulator& right) {
+        Vector<float, 8> both = {{left.at[0], left.at[1], left.at[2], left.at[3], right.at[0], right.at[1], right.at[2], right.at[3]}};
+        added[square][threadIdx.x] = convert<pick_type<SUMMARIZED_EARLY, ELEMENT, float>>(both);
+    }
 };
