@@ -19,9 +19,12 @@ struct Shared {
 
 DEVICE int next_stage(int stage) { return stage == STAGES - 1 ? 0 : stage + 1; }
 
+// Only USED_PAIRS of a tile exist, where whole ones would leave SMs without any.
+DEVICE int tile_pair(const Product& p, int tile, int place) { return place < USED_PAIRS ? tile * USED_PAIRS + place : p.pairs; }
+
 // Rows 0 to 7 of a tile are its pairs' first members, so that a lane's accumulator holds whole pairs.
 DEVICE const W* tile_row(const Product& p, int tile, int row) {
-    return Pair(p, tile * TILE_PAIRS + row % TILE_PAIRS).weights(row / TILE_PAIRS);
+    return Pair(p, tile_pair(p, tile, row % TILE_PAIRS)).weights(row / TILE_PAIRS);
 }
 
 // Walks through the chunks of a block's tiles, ahead of the arithmetic.
@@ -43,7 +46,7 @@ class WeightStream {
     }
 
     DEVICE void fetch_next(Shared& shared) {
-        if (tile * TILE_PAIRS < p.pairs) {
+        if (tile * USED_PAIRS < p.pairs) {
 #pragma unroll
             for (int i = 0; i < OWN_ROWS; ++i) {
 #pragma unroll
@@ -94,9 +97,9 @@ DEVICE void stream_tiles(const Product& p, Shared& shared, int first_tile, int t
         shared_address(shared.x() + min(lane % 8, p.rows - 1) * pitch + warp_index() * WARP_COLUMNS + lane / 8 * 8);
 
     int stage = 0;
-    for (int tile = first_tile; tile * TILE_PAIRS < p.pairs; tile += tile_stride) {
+    for (int tile = first_tile; tile * USED_PAIRS < p.pairs; tile += tile_stride) {
         int own_row = threadIdx.x / TILE_PAIRS, own_pair = threadIdx.x % TILE_PAIRS;
-        Epilogue epilogue(p, tile * TILE_PAIRS + own_pair);
+        Epilogue epilogue(p, tile_pair(p, tile, own_pair));
         Epilogue::Row row = epilogue.load(own_row);
 
         // Two chains of sums, so that one product need not wait for the last.

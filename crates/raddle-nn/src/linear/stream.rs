@@ -44,9 +44,14 @@ impl Stream {
 
     pub fn launch(self, p: &Problem, gpu: &GpuInfo) -> Launch {
         // Blocks have nearly equal shares, so that they end together.
-        let tiles = p.pairs().div_ceil(Self::TILE_PAIRS);
-        let blocks = tiles.div_ceil(tiles.div_ceil(gpu.sm_count));
+        // Blocks have nearly equal shares. Tiles shrink to reach more SMs, as long as the ring keeps enough in flight.
+        const FEWEST_PAIRS: usize = 6;
+        let turns = p.pairs().div_ceil(Self::TILE_PAIRS * gpu.sm_count);
+        let spread = p.pairs().div_ceil(turns * gpu.sm_count);
+        let used_pairs = if spread >= FEWEST_PAIRS { spread } else { Self::TILE_PAIRS };
+        let blocks = p.pairs().div_ceil(used_pairs).div_ceil(turns);
         Launch::new(source!("stream.cu"), "linear_stream", [blocks, 1, 1], 32 * self.warps)
+            .define("USED_PAIRS", used_pairs)
             .define("CHUNK", self.chunk)
             .define("STAGES", self.stages)
             .define("NORMALIZED", p.norm.is_some())
