@@ -27,14 +27,13 @@ def graphed(model: torch.nn.Module, batch: torch.Tensor) -> Callable[[], object]
     # Without it, libreyolo would quietly take a loop over the tokens.
     importlib.import_module("fla.ops.gla")
     torch.backends.cudnn.benchmark = True
-    compiled = torch.compile(model.cuda())
-    with torch.autocast("cuda", cache_enabled=False):
-        for _ in range(3):
-            compiled(batch)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            compiled(batch)
-    # The graph holds only the addresses of the weights.
-    return lambda: (graph.replay(), compiled)
+    compiled, batch = torch.compile(model.cuda().half()), batch.half()
+    for _ in range(3):
+        compiled(batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        compiled(batch)
+    # The graph holds only the addresses of the weights and the input.
+    return lambda: (graph.replay(), compiled, batch)
 
 
 @torch.no_grad()

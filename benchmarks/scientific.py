@@ -6,6 +6,7 @@ The Python package, SciPy and POT must be installed, and for a GPU CuPy.
 import functools
 import importlib
 import json
+import os
 from typing import Any
 
 import numpy
@@ -17,6 +18,8 @@ from turns import wall_ms
 
 from raddle import metrics, ndimage, special, transport
 
+# POT starts JAX if it is installed, which would take most of the card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 RANDOM = numpy.random.default_rng(0)
 
 
