@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use raddle_core::{Arch, GpuInfo, Kernel};
 use raddle_cuda::compiler::Compiler;
 use raddle_lab::{OPERATORS, PROBES};
+use rayon::prelude::*;
 
 /// Takes what each case runs in, and each other configuration for the first case that offers it or, with
 /// `in_every_case`, for all.
@@ -28,9 +29,10 @@ fn compile(major: u32, minor: u32, in_every_case: bool) {
         assert!(kernels.len() > before, "{} has no kernel for {}", operator.signature.name, gpu.arch);
     }
     let compiler = Compiler::find(None).unwrap().strict();
-    if let Err(error) = compiler.compile(&Vec::from_iter(kernels), gpu.arch) {
-        panic!("{error}");
-    }
+    // One at a time, so that every failure is reported.
+    let failure = |kernel| compiler.compile(&[kernel], gpu.arch).err().map(|error| error.to_string());
+    let failures: Vec<_> = kernels.into_par_iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 #[test]

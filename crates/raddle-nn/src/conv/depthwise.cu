@@ -91,6 +91,7 @@ class Column {
 
 DEVICE Floats read_biases(const ELEMENT* biases, int first) { return biases ? convert<float>(read_elements(biases + first)) : Floats{}; }
 
+#if !MIXER
 KERNEL depthwise(const __grid_constant__ Convolution c, Section all) {
     release_next_kernel();
     Column own(c, blockIdx.x / all.blocks, all, blockIdx.x % all.blocks);
@@ -103,7 +104,7 @@ KERNEL depthwise(const __grid_constant__ Convolution c, Section all) {
         return activate<ACTIVATION>(sum + biases.at[i]) * (GATED ? activate<SILU>(widen(gates[row].at[i])) : 1);
     });
 }
-
+#else
 struct Branches {
     const ELEMENT *weights[3], *biases[3];
     Section copied, first;
@@ -132,3 +133,4 @@ KERNEL inception_depthwise(const __grid_constant__ Convolution c, const __grid_c
     if (branch == 2) own.add<BAND, 1>(branches.weights[2] + filter * BAND, BAND / 2, 0);
     own.store([&](float sum, int, int i) { return sum + biases.at[i]; });
 }
+#endif

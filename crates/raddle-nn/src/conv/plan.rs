@@ -86,8 +86,11 @@ impl Problem {
     /// A launch of `depthwise.cu`, with `blocks` for each image.
     pub(super) fn depthwise(&self, entry: &'static str, blocks: usize, together: usize) -> Launch {
         let (source, blocks) = (source!("depthwise.cu"), self.out.shape()[0] * blocks);
+        let is_mixer = entry != "depthwise";
         (self.launch(source, entry, blocks, DEPTHWISE_THREADS).define("RUN", run(together)))
-            .define("RESIDENT_BLOCKS", 3)
+            .define("MIXER", is_mixer)
+            // The reads of a band over eight rows do not fit a third of the registers.
+            .define("RESIDENT_BLOCKS", if is_mixer && together == 1 { 2 } else { 3 })
             .define("TOGETHER", together)
             .define("OFFSET", if self.x.bytes().max(self.out.bytes()) < 1 << 31 { "u32" } else { "u64" })
             .define("GATED", self.gate.is_some())
