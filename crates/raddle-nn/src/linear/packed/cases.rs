@@ -124,6 +124,7 @@ pub(in crate::linear) fn all() -> Result<Vec<Case>> {
         ("int4-sym, long rows", Draft::new(to_stream, [20, 8192, 40]).packed("int4-sym", 128, Unrounded)),
         ("W8A8 in int8", Draft::new(to_stream, [37, 1096, 150]).residual().packed("int8", 128, Int8)),
         ("W8A8 in fp8, gated", Draft::new([F16; 3], [100, 328, 130]).gated().packed("fp8", 128, Fp8)),
+        ("W8A8 in fp8, a tall tile", Draft::new(to_stream, [250, 256, 1000]).residual().packed("fp8", 128, Fp8)),
         (
             "three formats and orders",
             Draft::new([BF16; 3], [3, 77, 48]).heads(1, 24, BF16).packed_by(

@@ -47,8 +47,8 @@ impl PackedHopper {
         const WORTH_TRYING: f64 = 1.3;
         const MOST_CHOICES: usize = 8;
         let Some(decoding) = decoding(p).filter(|_| gpu.hopper && p.rows > 8) else { return Vec::new() };
-        // Bytes need a second set of sums, and short groups more registers for their scales.
-        let is_light = decoding.factors == Factors::Halves && decoding.strips.group >= 32;
+        // Short groups need more registers for their scales, and so do integers for those of `x`.
+        let is_light = decoding.factors != Factors::Integers && decoding.strips.group >= 32;
         let heights = [32, 64, 96, 128, 192, 256].into_iter().filter(|&m| m <= 128 || is_light);
         let mut timed = Vec::new();
         for m in heights.filter(|&m| m < 2 * p.bucket_rows() || m == 32) {

@@ -135,23 +135,29 @@ template <Factors TYPE> DEVICE void multiply_stage(Sums& sums, const Stage& stag
         commit_products();
         wait_for_products<0>(sums, a);
     } else {
-        pick_type<TYPE == INTEGERS, IntegerAccumulator, Accumulator> of_unit[BLOCKS];
+        // A unit has sums of its own, for which a tall tile has registers only in halves.
+        constexpr int PIECE = BLOCKS > 16 ? BLOCKS / 2 : BLOCKS;
+        pick_type<TYPE == INTEGERS, IntegerAccumulator, Accumulator> of_unit[PIECE];
         FragmentA a[UNIT_STEPS / 2];
 #pragma unroll
         for (int i = 0; i < UNIT_STEPS / 2; ++i) a[i] = tile.bytes(2 * i);
-        begin_products(of_unit, a);
 #pragma unroll
-        for (int i = 0; i < UNIT_STEPS / 2; ++i) multiply_async(of_unit, a[i], stage.x.rows(0, 32 * i), i > 0);
-        commit_products();
-        wait_for_products<0>(of_unit, a);
+        for (int first = 0; first < BLOCKS; first += PIECE) {
+            begin_products(of_unit, a);
 #pragma unroll
-        for (int i = 0; i < BLOCKS; ++i) {
-            if constexpr (TYPE == INTEGERS) {
-                auto own = [&](int plane) { return *reinterpret_cast<const float2*>(stage.x_scales[plane] + 8 * i + Accumulator::column(0)); };
-                add_integers(sums[i], of_unit[i], tile, 0, {own(0), own(X_PLANES - 1)});
-            } else {
+            for (int i = 0; i < UNIT_STEPS / 2; ++i) multiply_async(of_unit, a[i], stage.x.rows(8 * first, 32 * i), i > 0);
+            commit_products();
+            wait_for_products<0>(of_unit, a);
 #pragma unroll
-                for (int at = 0; at < 4; ++at) sums[i].at[at] += tile.strips[at / 2].byte_scale(0) * of_unit[i].at[at];
+            for (int i = first; i < first + PIECE; ++i) {
+                if constexpr (TYPE == INTEGERS) {
+                    auto own = [&](int plane) { return *reinterpret_cast<const float2*>(stage.x_scales[plane] + 8 * i + Accumulator::column(0)); };
+                    add_integers(sums[i], of_unit[i - first], tile, 0, {own(0), own(X_PLANES - 1)});
+                } else {
+#pragma unroll
+                    for (int at = 0; at < 4; ++at) sums[i].at[at] += tile.strips[at / 2].byte_scale(0) * of_unit[i - first].at[at];
+                }
+                if constexpr (PIECE < BLOCKS) pin(sums[i]);
             }
         }
     }
