@@ -24,6 +24,7 @@ pub(crate) struct Step {
     pub config: Option<Config>,
     /// The slot of each of the call's operands.
     pub slots: Vec<usize>,
+    pub branch: usize,
 }
 
 /// A straight line of operator calls, validated as it is built. Whoever builds one sees no device.
@@ -32,17 +33,22 @@ pub struct Program {
     pub(crate) slots: Vec<Slot>,
     pub(crate) steps: Vec<Step>,
     pub(crate) fusion: Option<Fusion>,
+    /// That of the next call.
+    branch: usize,
 }
 
 impl Default for Program {
     fn default() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { id, slots: Vec::new(), steps: Vec::new(), fusion: None }
+        Self { id, slots: Vec::new(), steps: Vec::new(), fusion: None, branch: 0 }
     }
 }
 
 impl Program {
+    /// How many a program can have.
+    pub const BRANCHES: usize = 4;
+
     /// Brings in a tensor. Each run sees the contents that it has at that time.
     pub fn bind(&mut self, tensor: &Tensor) -> Value {
         self.add_slot(tensor.spec().clone(), Some(tensor.clone()))
@@ -71,8 +77,16 @@ impl Program {
         let outputs: Vec<Value> =
             operands[input_count..].iter().map(|(_, spec)| self.add_slot(spec.clone(), None)).collect();
         let slots = inputs.iter().chain(&outputs).map(|value| value.index).collect();
-        self.steps.push(Step { call, config, slots });
+        self.steps.push(Step { call, config, slots, branch: self.branch });
         Ok(outputs)
+    }
+
+    /// Puts the calls that follow on `branch`; the first ones are on 0. A GPU runs each branch in order, and beside the
+    /// others. A call still waits for each earlier one whose values it needs or overwrites, so no result changes.
+    pub fn switch_to(&mut self, branch: usize) -> Result<()> {
+        require!(branch < Self::BRANCHES, "there is no branch {branch} among {}", Self::BRANCHES);
+        self.branch = branch;
+        Ok(())
     }
 
     /// Has the call that produces `value` write it straight into `tensor`, where it outlives the run.

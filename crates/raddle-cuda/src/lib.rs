@@ -8,7 +8,8 @@ mod error;
 mod info;
 
 pub use driver::{
-    Function, Gpu, Graph, KernelLaunch, MapDimension, MapElement, Memory, Peaks, Readback, as_guest,
+    Function, Gpu, Graph, GraphNode, KernelLaunch, MapDimension, MapElement, Memory, Peaks, Readback,
+    as_guest,
 };
 pub use error::CudaError;
 pub use info::GpuInfo;

@@ -1,28 +1,35 @@
 //! Turns plans into one CUDA graph.
 #![allow(unsafe_code)]
 
-use raddle_cuda::{Function, Gpu, Graph, KernelLaunch};
+use raddle_cuda::{Function, Gpu, Graph, GraphNode, KernelLaunch};
 
 use super::BoundCall;
 use super::encode::{check_alignment, encode};
+use super::layout::Layout;
 use super::planned::Planned;
 use crate::buffer::Buffer;
-use crate::{Arg, Launch, Residency, Result, Tensor, TensorMap, invalid, require};
+use crate::{Arg, Launch, Program, Residency, Result, Tensor, TensorMap, invalid, require};
 
 pub(super) fn capture(
     gpu: &Gpu,
     calls: &[BoundCall],
     plans: &[Planned<'_>],
     arena: &Tensor,
-    workspaces: &[usize],
+    layout: &Layout,
 ) -> Result<Graph> {
     let kernels: Vec<_> =
         plans.iter().flat_map(|planned| &planned.plan.launches).map(|launch| &launch.kernel).collect();
     let mut functions = gpu.functions(&kernels)?.into_iter();
 
-    let mut launches = Vec::with_capacity(kernels.len());
+    let mut nodes: Vec<GraphNode> = Vec::with_capacity(kernels.len());
+    // For each branch, the nodes that its next one follows; and the same as each plan left it.
+    let (mut frontiers, mut ends) = (<[Vec<usize>; Program::BRANCHES]>::default(), Vec::<Vec<usize>>::new());
     let mut written: Vec<&Tensor> = Vec::new();
-    for ((call, planned), &workspace) in calls.iter().zip(plans).zip(workspaces) {
+    for (((call, planned), &workspace), turn) in
+        calls.iter().zip(plans).zip(&layout.workspaces).zip(&layout.turns)
+    {
+        let frontier = &mut frontiers[turn.branch];
+        frontier.extend(turn.after.iter().flat_map(|&plan| &ends[plan]));
         written.extend(call.bindings.iter().filter(|binding| binding.written).map(|binding| &binding.tensor));
         let operand = |name: &str| call.find(name).map(|binding| &binding.tensor);
         let is_written =
@@ -39,13 +46,17 @@ pub(super) fn capture(
         for (launch, function) in planned.plan.launches.iter().zip(&mut functions) {
             check_residency(gpu, launch, &function)?;
             let may_overlap =
-                !(launches.is_empty() || early_in_tables || reads_early(&launch.args, &is_written));
-            launches.push(encoder.resolve(launch, function, may_overlap)?);
+                !(frontier.is_empty() || early_in_tables || reads_early(&launch.args, &is_written));
+            let mut after = std::mem::replace(frontier, vec![nodes.len()]);
+            after.retain(|&node| nodes[node].branch != turn.branch);
+            let launch = encoder.resolve(launch, function, may_overlap)?;
+            nodes.push(GraphNode { launch, branch: turn.branch, after });
         }
+        ends.push(frontier.clone());
     }
     // SAFETY: each plan comes from its operator, for operands of exactly the validated specs, and kernels
     // bound the index values that they read. The executable holds the tensors for as long as the graph.
-    Ok(unsafe { gpu.capture(&launches) }?)
+    Ok(unsafe { gpu.capture(&nodes) }?)
 }
 
 /// The queue's own SMs count, which under a split are not all of the card's.

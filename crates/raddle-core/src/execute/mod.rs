@@ -4,6 +4,9 @@ mod cuda;
 mod eager;
 mod encode;
 mod layout;
+#[cfg(test)]
+mod layout_tests;
+mod order;
 mod planned;
 mod relocate;
 mod sim;
@@ -83,9 +86,7 @@ impl Arena {
 
         let backend = match &self.device {
             Device::Cpu => Backend::Cpu(program.calls().cloned().collect()),
-            Device::Cuda(gpu) => {
-                Backend::Cuda(cuda::capture(gpu, &calls, &planned, &memory, &layout.workspaces)?)
-            }
+            Device::Cuda(gpu) => Backend::Cuda(cuda::capture(gpu, &calls, &planned, &memory, &layout)?),
             Device::Sim(simulator) => {
                 Backend::Sim(sim::Script::new(simulator, &calls, &planned, &memory, &layout.workspaces)?)
             }

@@ -1,11 +1,13 @@
 //! Loaded kernels, and graphs of their launches.
 
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUlaunchAttributeID as LaunchAttribute};
 
 use super::context::Context;
+use super::stream::{Event, Stream};
 use super::{Gpu, Handle, Result};
 use crate::CudaError;
 
@@ -152,7 +154,42 @@ impl KernelLaunch {
     }
 }
 
-/// A chain of launches that is queued with one call.
+/// A launch in a graph. It follows those before it on its branch.
+pub struct GraphNode {
+    /// The launch.
+    pub launch: KernelLaunch,
+    /// A small number. Branches run beside each other.
+    pub branch: usize,
+    /// Earlier nodes that it follows too.
+    pub after: Vec<usize>,
+}
+
+/// Queues each branch on its stream. The first stream then waits for the others.
+///
+/// # Safety
+/// As for [`Gpu::capture`].
+unsafe fn queue_branches(streams: &[Stream], nodes: &[GraphNode]) -> Result<()> {
+    let (origin, others) = (&streams[0], &streams[1..]);
+    let mark = |stream: &Stream| {
+        let event = Event::new(&origin.context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        event.record(stream).map(|()| event)
+    };
+    others.iter().try_for_each(|other| other.wait_for(&mark(origin)?))?;
+    let awaited: HashSet<_> = nodes.iter().flat_map(|node| &node.after).collect();
+    let mut ends = HashMap::new();
+    for (index, node) in nodes.iter().enumerate() {
+        let stream = &streams[node.branch];
+        node.after.iter().try_for_each(|earlier| stream.wait_for(&ends[earlier]))?;
+        // SAFETY: the caller vouches for the launch, and the stream is live.
+        unsafe { node.launch.queue(stream.enter()?) }?;
+        if awaited.contains(&index) {
+            ends.insert(index, mark(stream)?);
+        }
+    }
+    others.iter().try_for_each(|other| origin.wait_for(&mark(other)?))
+}
+
+/// Launches that are queued with one call.
 pub struct Graph {
     gpu: Gpu,
     raw: Handle<sys::CUgraphExec_st>,
@@ -165,15 +202,17 @@ impl Gpu {
     /// # Safety
     /// Each launch has the parameters that its kernel declares. With them the kernel touches only memory
     /// that outlives the graph, and no host memory but fault words.
-    pub unsafe fn capture(&self, launches: &[KernelLaunch]) -> Result<Graph> {
-        // A stream of its own keeps other threads' work out of the recording.
-        let stream = self.stream().sibling()?;
-        let (raw_stream, mode) = (stream.enter()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+    pub unsafe fn capture(&self, nodes: &[GraphNode]) -> Result<Graph> {
+        // Streams of its own keep other threads' work out of the recording.
+        let last_branch = nodes.iter().map(|node| node.branch).max().unwrap_or(0);
+        let streams = (0..=last_branch).map(|_| self.stream().sibling()).collect::<Result<Vec<_>>>()?;
+        let (raw_stream, mode) =
+            (streams[0].enter()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
         // SAFETY: the caller vouches for the launches. The capture is ended even if one is refused, and the
         // recording is destroyed once it has been instantiated.
         let raw = unsafe {
             driver!(cuStreamBeginCapture_v2(raw_stream, mode))?;
-            let queued = launches.iter().try_for_each(|launch| launch.queue(raw_stream));
+            let queued = queue_branches(&streams, nodes);
             let recording = Handle::new(|raw| driver!(cuStreamEndCapture(raw_stream, raw)));
             let instance = queued.and_then(|()| match &recording {
                 Ok(recording) => Handle::new(|raw| driver!(cuGraphInstantiateWithFlags(raw, recording.0, 0))),
@@ -184,7 +223,7 @@ impl Gpu {
             }
             instance?
         };
-        let functions = launches.iter().map(|launch| launch.function.clone()).collect();
+        let functions = nodes.iter().map(|node| node.launch.function.clone()).collect();
         Ok(Graph { gpu: self.clone(), raw, _functions: functions })
     }
 }

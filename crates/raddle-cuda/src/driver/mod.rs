@@ -24,7 +24,7 @@ mod transfer;
 
 use cudarc::driver::sys::CUresult;
 pub use gpu::Gpu;
-pub use graph::{Function, Graph, KernelLaunch};
+pub use graph::{Function, Graph, GraphNode, KernelLaunch};
 pub use guest::as_guest;
 pub use memory::Memory;
 pub use peaks::Peaks;

@@ -39,6 +39,12 @@ impl Stream {
         self.context.enter().map(|()| self.raw.0)
     }
 
+    /// Holds back what is queued from here on until the event's latest record has happened.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { driver!(cuStreamWaitEvent(self.enter()?, event.raw.0, 0)) }
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { driver!(cuStreamSynchronize(self.enter()?)) }
