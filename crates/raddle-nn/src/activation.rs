@@ -17,8 +17,6 @@ pub enum Activation {
     Relu,
     /// `x * sigmoid(x)`
     Silu,
-    /// `log(sigmoid(x))`, which stays finite.
-    LogSigmoid,
 }
 
 impl Activation {
@@ -27,7 +25,6 @@ impl Activation {
             Self::Relu if x < 0.0 => 0.0,
             Self::Identity | Self::Relu => x,
             Self::Silu => x * sigmoid(x),
-            Self::LogSigmoid => x.min(0.0) - (-x.abs()).exp().ln_1p(),
         }
     }
 
@@ -35,7 +32,6 @@ impl Activation {
         match self {
             Self::Identity => {}
             Self::Relu => values.iter_mut().for_each(|x| *x = if *x < 0.0 { 0.0 } else { *x }),
-            Self::LogSigmoid => values.iter_mut().for_each(|x| *x = x.min(0.0) - (-x.abs()).exp().ln_1p()),
             Self::Silu => values.chunks_mut(256).for_each(|gates| {
                 let results = &mut [1.0; 256][..gates.len()];
                 simd::gate_by_silu(results, gates);

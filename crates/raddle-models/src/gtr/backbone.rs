@@ -1,5 +1,7 @@
 //! The stem, and twelve blocks of gated linear attention and spatial SwiGLU.
 
+use std::num::NonZeroU16;
+
 use raddle_core::{DType, Value};
 use raddle_nn::{Activation, Conv2d, LinearAttention, Norm, Rowwise};
 
@@ -63,24 +65,25 @@ fn attention(net: &mut Net<'_>, stream: Value, name: &str, scan: Scan) -> Result
     ]);
     let projected = net.linear(x, &projections, None, dtype)?;
 
-    let logits = net.view(projected, 3 * width, [1, 1, 1, tokens, keys], [0, 0, 0, pitch, 1])?;
-    let decays = net.rowwise(
-        Rowwise { activation: Activation::LogSigmoid, scale: 1.0 / 16.0, ..Rowwise::copy(DType::F32) },
-        logits,
-        &[],
-    )?;
-    let mut inputs = vec![("log_decays", Some(net.reshaped(decays, &[1, tokens, heads, KEY_SIZE])?))];
-    for (operand, first, size) in
-        [("queries", 0, KEY_SIZE), ("keys", keys, KEY_SIZE), ("values", width, VALUE_SIZE)]
-    {
+    let mut inputs = Vec::new();
+    for (operand, first, size) in [
+        ("queries", 0, KEY_SIZE),
+        ("keys", keys, KEY_SIZE),
+        ("values", width, VALUE_SIZE),
+        ("log_decays", 3 * width, KEY_SIZE),
+    ] {
         inputs.push((
             operand,
             Some(net.view(projected, first, [1, tokens, heads, size], [0, pitch, size, 1])?),
         ));
     }
-    let scale = (KEY_SIZE as f32).sqrt().recip();
-    let mixed =
-        net.call(&LinearAttention { scale, reverse: scan.is_reversed, final_states: false }, &inputs)?;
+    let op = LinearAttention {
+        scale: (KEY_SIZE as f32).sqrt().recip(),
+        reverse: scan.is_reversed,
+        final_states: false,
+        logit_divisor: NonZeroU16::new(16),
+    };
+    let mixed = net.call(&op, &inputs)?;
 
     let mixed = turned(net, mixed, 0, width, [heads, VALUE_SIZE])?;
     let gate = turned(net, projected, 2 * width, pitch, [heads, VALUE_SIZE])?;

@@ -12,6 +12,10 @@ const LAYERS: usize = 4;
 const HEADS: usize = 8;
 const POINTS: [usize; 3] = [3, 6, 3];
 const BINS: usize = 33;
+/// The branches beside the queries' own.
+const POSITIONS: usize = 1;
+const BOXES: usize = 2;
+const FIRST_BOXES: usize = 3;
 
 /// Three linear layers with SiLU between them.
 fn mlp(net: &mut Net<'_>, x: Value, name: &str, outputs: usize, residual: Option<Value>) -> Result<Value> {
@@ -42,31 +46,35 @@ fn steps(net: &mut Net<'_>) -> Result<Value> {
     net.constant(&steps, &[BINS], F32)
 }
 
+/// What the positions add to a product with `queries + positions`. No layer changes them, so none waits for this.
+fn positions_share(net: &mut Net<'_>, positions: Value, layer: &Layer) -> Result<Value> {
+    let unbiased = layer.columns(0..net.width(positions)?);
+    net.aside(POSITIONS, |net| net.linear(positions, &unbiased, None, F32))
+}
+
 fn self_attention(net: &mut Net<'_>, queries: Value, positions: Value, name: &str) -> Result<Value> {
     let (width, dtype) = (net.width(queries)?, net.dtype);
-    let mut weight = net.weights.values(&format!("{name}.in_proj_weight"), &[3 * width, width])?;
-    let mut bias = net.weights.values(&format!("{name}.in_proj_bias"), &[3 * width])?;
-    let of_values = Layer {
-        rows: width,
-        weight: weight.split_off(2 * width * width),
-        bias: Some(bias.split_off(2 * width)),
+    let layer = Layer {
+        rows: 3 * width,
+        weight: net.weights.values(&format!("{name}.in_proj_weight"), &[3 * width, width])?,
+        bias: Some(net.weights.values(&format!("{name}.in_proj_bias"), &[3 * width])?),
     };
-    let placed = net.operand(queries, Some(positions))?;
-    let both = net.linear(placed, &Layer { rows: 2 * width, weight, bias: Some(bias) }, None, dtype)?;
-    let (values, size, mut inputs) =
-        (net.linear(queries, &of_values, None, dtype)?, width / HEADS, Vec::new());
-    for (operand, value, first) in [("queries", both, 0), ("keys", both, width), ("values", values, 0)] {
-        inputs.push((
-            operand,
-            Some(net.view(value, first, [1, HEADS, QUERIES, size], [0, size, net.width(value)?, 1])?),
-        ));
+    // The values do not see the positions.
+    let mut of_positions = layer.columns(0..width);
+    of_positions.weight[2 * width * width..].fill(0.0);
+    let share = positions_share(net, positions, &of_positions)?;
+    let (projected, size, mut inputs) =
+        (net.linear(queries, &layer, Some(share), dtype)?, width / HEADS, Vec::new());
+    for (part, operand) in ["queries", "keys", "values"].into_iter().enumerate() {
+        let heads = net.view(projected, part * width, [1, HEADS, QUERIES, size], [0, size, 3 * width, 1])?;
+        inputs.push((operand, Some(heads)));
     }
     let mixed = net.call(
         &DenseAttention { scale: (size as f32).sqrt().recip(), causal: false, window: None, log_sums: false },
         &inputs,
     )?;
     let mixed = net.reshaped(mixed, &[QUERIES, width])?;
-    net.linear(mixed, &net.layer(&format!("{name}.out_proj"), [width; 2], true)?, Some(queries), F32)
+    net.linear(mixed, &net.layer(&format!("{name}.out_proj"), [width; 2], true)?, None, F32)
 }
 
 fn layer(
@@ -78,29 +86,34 @@ fn layer(
     let (width, points, norm) = (
         net.width(queries)?,
         HEADS * POINTS.iter().sum::<usize>(),
-        Rowwise { eps: 1e-5, ..Rowwise::copy(F32) },
+        Rowwise { eps: 1e-5, ..Rowwise::copy(net.dtype) },
     );
-    let queries = self_attention(net, queries, positions, &format!("{name}.self_attn"))?;
-    let queries = net.norm(norm, queries, &format!("{name}.norm1"), &[])?;
+    let mixed = self_attention(net, queries, positions, &format!("{name}.self_attn"))?;
+    let queries = net.norm(norm, mixed, &format!("{name}.norm1"), &[("addend", Some(queries))])?;
 
     let offsets = net.layer(&format!("{name}.cross_attn.sampling_offsets"), [2 * points, width], true)?;
     let logits = net.layer(&format!("{name}.cross_attn.attention_weights"), [points, width], true)?;
-    let placed = net.operand(queries, Some(positions))?;
-    let projected = net.linear(placed, &Layer::stacked(&[offsets, logits]), None, F32)?;
+    let both = Layer::stacked(&[offsets, logits]);
+    let share = positions_share(net, positions, &both)?;
+    let projected = net.linear(queries, &both, Some(share), F32)?;
+    let gate = net.layer(&format!("{name}.gateway.gate"), [2 * width; 2], true)?;
+    let mix = net.linear(queries, &Layer { bias: gate.bias.clone(), ..gate.columns(0..width) }, None, F32)?;
     let inputs = [("memory", Some(memory)), ("projected", Some(projected)), ("boxes", Some(boxes))];
     let sampled = net.call(&DeformableAttention { sides, points: POINTS, heads: HEADS }, &inputs)?;
 
-    let gate = net.layer(&format!("{name}.gateway.gate"), [2 * width; 2], true)?;
-    let mix = net.linear(queries, &Layer { bias: gate.bias.clone(), ..gate.columns(0..width) }, None, F32)?;
     let mix = net.linear(sampled, &gate.columns(width..2 * width), Some(mix), F32)?;
     let inputs = [("addend", Some(sampled)), ("mix", Some(net.reshaped(mix, &[QUERIES, 2, width])?))];
     let queries = net.norm(norm, queries, &format!("{name}.gateway.norm"), &inputs)?;
 
-    let (x, inner) = (net.operand(queries, None)?, net.weights.rows(&format!("{name}.linear1.weight"))?);
-    let x = net.hidden(x, &format!("{name}.linear1"), inner)?;
-    let x =
-        net.linear(x, &net.layer(&format!("{name}.linear2"), [width, inner], true)?, Some(queries), F32)?;
-    net.norm(Rowwise { limit: Some(65504.0), ..norm }, x, &format!("{name}.norm2"), &[])
+    let inner = net.weights.rows(&format!("{name}.linear1.weight"))?;
+    let x = net.hidden(queries, &format!("{name}.linear1"), inner)?;
+    let x = net.linear(x, &net.layer(&format!("{name}.linear2"), [width, inner], true)?, None, F32)?;
+    net.norm(
+        Rowwise { limit: Some(65504.0), ..norm },
+        x,
+        &format!("{name}.norm2"),
+        &[("addend", Some(queries))],
+    )
 }
 
 /// Each query's logits and its box.
@@ -110,12 +123,12 @@ pub fn decode(net: &mut Net<'_>, memory: Value, sides: [usize; 3], classes: usiz
     let border_score = scorer.bias.iter().flatten().fold(f32::MIN, |best, &bias| best.max(bias));
     let scores = net.linear(memory, &scorer, None, F32)?;
     let select = SelectQueries { sides, count: QUERIES, border_score };
-    let [mut queries, anchors] = net.program.call(&select, &[("memory", memory), ("scores", scores)])?;
+    let [selected, anchors] = net.program.call(&select, &[("memory", memory), ("scores", scores)])?;
 
-    let x = net.operand(queries, None)?;
-    let mut boxes = shifted(net, x, "decoder.enc_bbox_head_group.0", anchors, 0.0)?;
+    let mut queries = net.operand(selected, None)?;
+    let mut boxes = shifted(net, queries, "decoder.enc_bbox_head_group.0", anchors, 0.0)?;
     let positions = mlp(net, boxes, "decoder.query_pos_head", width, None)?;
-    let positions = net.rowwise(Rowwise { limit: Some(10.0), ..Rowwise::copy(F32) }, positions, &[])?;
+    let positions = net.rowwise(Rowwise { limit: Some(10.0), ..Rowwise::copy(net.dtype) }, positions, &[])?;
 
     let (steps, mut base, mut statistics, mut edges) = (steps(net)?, boxes, boxes, None);
     for index in 0..LAYERS {
@@ -126,16 +139,21 @@ pub fn decode(net: &mut Net<'_>, memory: Value, sides: [usize; 3], classes: usiz
             [queries, positions, boxes, memory],
             sides,
         )?;
-        let x = net.operand(queries, previous)?;
+        // The next layer needs the boxes only after its self-attention.
+        let is_last = index + 1 == LAYERS;
         if index == 0 {
-            base = shifted(net, x, "decoder.pre_bbox_head", boxes, 1e-5)?;
+            base =
+                net.aside(FIRST_BOXES, |net| shifted(net, queries, "decoder.pre_bbox_head", boxes, 1e-5))?;
         }
-        let summed = mlp(net, x, &format!("decoder.dec_bbox_head.{index}"), 4 * BINS, edges)?;
-        let logits = net.reshaped(summed, &[QUERIES, 4, BINS])?;
-        [boxes, statistics] =
-            net.program.call(&DecodeEdges, &[("boxes", base), ("logits", logits), ("steps", steps)])?;
-        edges = Some(summed);
+        [boxes, statistics] = net.aside(if is_last { 0 } else { BOXES }, |net| {
+            let x = net.operand(queries, previous)?;
+            let summed = mlp(net, x, &format!("decoder.dec_bbox_head.{index}"), 4 * BINS, edges)?;
+            let logits = net.reshaped(*edges.insert(summed), &[QUERIES, 4, BINS])?;
+            Ok(net.program.call(&DecodeEdges, &[("boxes", base), ("logits", logits), ("steps", steps)])?)
+        })?;
     }
+    let scorer = net.layer(&format!("decoder.dec_score_head.{}", LAYERS - 1), [classes, width], true)?;
+    let scores = net.aside(BOXES, |net| net.linear(queries, &scorer, None, F32))?;
 
     // A box's quality is one number, which every class gets.
     let name = format!("decoder.decoder.lqe_layers.{}.reg_conf.layers", LAYERS - 1);
@@ -149,7 +167,5 @@ pub fn decode(net: &mut Net<'_>, memory: Value, sides: [usize; 3], classes: usiz
         weight: once.weight.repeat(classes),
         bias: once.bias.map(|bias| bias.repeat(classes)),
     };
-    let quality = net.linear(x, &repeated, None, F32)?;
-    let scorer = net.layer(&format!("decoder.dec_score_head.{}", LAYERS - 1), [classes, width], true)?;
-    Ok((net.linear(queries, &scorer, Some(quality), F32)?, boxes))
+    Ok((net.linear(x, &repeated, Some(scores), F32)?, boxes))
 }

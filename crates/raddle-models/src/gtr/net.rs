@@ -67,6 +67,14 @@ impl Layer {
 }
 
 impl Net<'_> {
+    /// Has a GPU run the calls that `build` makes beside those of the main branch.
+    pub fn aside<T>(&mut self, branch: usize, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.program.switch_to(branch)?;
+        let built = build(self)?;
+        self.program.switch_to(0)?;
+        Ok(built)
+    }
+
     /// The linear layer `name`, which must be `[rows, columns]`.
     pub fn layer(&self, name: &str, [rows, columns]: [usize; 2], has_bias: bool) -> Result<Layer> {
         let bias = has_bias.then(|| self.weights.values(&format!("{name}.bias"), &[rows])).transpose()?;

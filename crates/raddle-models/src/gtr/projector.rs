@@ -79,25 +79,31 @@ fn stage(net: &mut Net<'_>, x: Value, level: usize, side: usize) -> Result<Value
 pub fn memory(net: &mut Net<'_>, features: [Value; 3], side: usize, width: usize) -> Result<Value> {
     let (channels, dtype) = (net.width(features[0])?, net.dtype);
     let copy = Rowwise { pitch: Some(3 * channels), ..Rowwise::copy(dtype) };
-    let streams =
-        features.into_iter().map(|stream| net.rowwise(copy, stream, &[])).collect::<Result<Vec<_>>>()?;
-    let mut halved = Vec::new();
-    for (index, &stream) in streams.iter().enumerate() {
-        let picture = net.picture(stream, side, 0..channels)?;
-        halved.push(unit(net, picture, &format!("encoder.stages_sampling.2.{index}.0"), 2, copy.pitch)?);
+    let (mut streams, mut halved) = (Vec::new(), Vec::new());
+    for (index, feature) in features.into_iter().enumerate() {
+        // All but the last are ready long before the backbone ends.
+        let stream = net.aside(if index < 2 { 2 } else { 0 }, |net| net.rowwise(copy, feature, &[]))?;
+        let (picture, name) =
+            (net.picture(stream, side, 0..channels)?, format!("encoder.stages_sampling.2.{index}.0"));
+        halved.push(net.aside(2, |net| unit(net, picture, &name, 2, copy.pitch))?);
+        streams.push(stream);
     }
     let (streams, halved) = (net.side_by_side(&streams)?, net.side_by_side(&halved)?);
 
-    let (mut levels, mut tokens) = (Vec::new(), 0);
-    for (level, its_side) in [2 * side, side, side / 2].into_iter().enumerate() {
+    // Each level has a branch. The finest takes longest, so it is the main one, and the last to write.
+    let (sides, mut levels) = ([2 * side, side, side / 2], Vec::new());
+    let tokens_before = |level: usize| sides[..level].iter().map(|side| side * side).sum::<usize>();
+    for level in [1, 2, 0] {
         let columns = if level == 0 { 3 * channels / 2 } else { 3 * channels };
         let first = net.filters(&format!("encoder.stages.{level}.0.cv1.conv"), [width, columns, 1], false)?;
-        let x = match level {
-            0 => upsampled(net, streams, side, &first)?,
-            _ => net.linear(if level == 1 { streams } else { halved }, &first, None, dtype)?,
-        };
-        levels.push((stage(net, x, level, its_side)?, tokens * width * dtype.size()));
-        tokens += its_side * its_side;
+        let tokens = net.aside(level, |net| {
+            let x = match level {
+                0 => upsampled(net, streams, side, &first)?,
+                _ => net.linear(if level == 1 { streams } else { halved }, &first, None, dtype)?,
+            };
+            stage(net, x, level, sides[level])
+        })?;
+        levels.push((tokens, tokens_before(level) * width * dtype.size()));
     }
-    Ok(net.program.join(Spec::new(dtype, [tokens, width]), &levels)?)
+    Ok(net.program.join(Spec::new(dtype, [tokens_before(3), width]), &levels)?)
 }

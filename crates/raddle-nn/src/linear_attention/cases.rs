@@ -1,3 +1,5 @@
+use std::num::NonZeroU16;
+
 use raddle_core::DType::{BF16, F16, F32, I32};
 use raddle_core::check::Purpose::{Benchmark, Edge, Refusal};
 use raddle_core::check::{Case, Purpose};
@@ -38,6 +40,8 @@ struct Draft {
     reverse: bool,
     states: bool,
     value_decays: bool,
+    /// Whether the decays are given as logits.
+    logits: bool,
     offsets: Option<Vec<i32>>,
 }
 
@@ -53,6 +57,7 @@ fn draft(rule: Rule, dtype: DType, rows: &[usize], sizes: [usize; 4]) -> Draft {
         reverse,
         states,
         value_decays,
+        logits: false,
         offsets: None,
     }
 }
@@ -72,6 +77,10 @@ impl Draft {
 
     fn reverse(self) -> Self {
         Self { reverse: true, ..self }
+    }
+
+    fn logits(self) -> Self {
+        Self { logits: true, ..self }
     }
 
     fn stateless(self) -> Self {
@@ -108,7 +117,9 @@ impl Draft {
                 _ => -0.1 * share,
             }
         };
-        if self.harsh {
+        if self.logits {
+            Constant::uniform(spec, 6.0, if self.harsh { 120.0 } else { 8.0 })
+        } else if self.harsh {
             Constant::listed(spec, (0..10007).map(harsh))
         } else {
             Constant::uniform(spec, -0.01, 0.01)
@@ -156,7 +167,9 @@ impl Draft {
     }
 
     fn dense(&self, name: &str, purpose: Purpose) -> Result<Case> {
-        let op = LinearAttention { scale: 0.3, reverse: self.reverse, final_states: self.states };
+        let logit_divisor = NonZeroU16::new(16).filter(|_| self.logits);
+        let op =
+            LinearAttention { scale: 0.3, reverse: self.reverse, final_states: self.states, logit_divisor };
         let sequences = self.offsets.as_ref().map_or(self.rows[0], |offsets| offsets.len() - 1);
         let mut inputs = self.streams()?;
         inputs.extend(self.states.then(|| ("initial_states", self.states(sequences))));
@@ -186,6 +199,8 @@ pub(super) fn dense() -> Result<Vec<Case>> {
             Edge,
             draft(GLA, BF16, &[1, 200], [1, 1, 40, 56]).stateless().harsh().reverse().packed(&[0, 140, 197]),
         ),
+        ("GLA from logits", Edge, small(GLA, F16, 70).logits()),
+        ("harsh logits, one for a head", Edge, small(MAMBA, F16, 70).logits().harsh()),
         ("no decay", Edge, small(PLAIN, F16, 65)),
         ("Mamba-2, harsh", Edge, draft(MAMBA, BF16, &[1, 150], [1, 2, 64, 32]).harsh()),
         ("Gated DeltaNet", Edge, draft(GDN, F16, &[1, 129], [1, 1, 128, 80])),

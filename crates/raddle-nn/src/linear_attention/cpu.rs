@@ -59,6 +59,9 @@ fn scan(
             let Some((stream, input)) = operand else { continue };
             let (given, repeated) = row.split_at_mut(stream.width);
             input.read(stream.offset(sequence.batch, token, head), given);
+            if let (3, Some(divisor)) = (index, r.logit_divisor.map(f32::from)) {
+                given.iter_mut().for_each(|x| *x = (x.min(0.0) - (-x.abs()).exp().ln_1p()) / divisor);
+            }
             if matches!(index, 3 | 4) {
                 given.iter_mut().for_each(|log| *log = log.exp());
             }

@@ -1,5 +1,7 @@
 //! Linear attention over tensors as PyTorch holds them.
 
+use std::num::NonZeroU16;
+
 use raddle_core::Access::{In, Out};
 use raddle_core::check::Case;
 use raddle_core::{
@@ -34,6 +36,9 @@ pub struct LinearAttention {
     pub reverse: bool,
     /// Whether the call also gives `final_states`.
     pub final_states: bool,
+    /// With it, `log_decays` holds GLA's logits `x`, and a log-decay is `log(sigmoid(x)) / logit_divisor`.
+    #[serde(default)]
+    pub logit_divisor: Option<NonZeroU16>,
 }
 
 /// A validated call of [`LinearAttention`].
@@ -103,7 +108,10 @@ impl Op for LinearAttention {
     type Problem = Problem;
 
     fn problem(&self, inputs: &Operands) -> Result<Problem> {
-        let r = Recurrence::new(inputs, self.scale, self.reverse, Spec::clone)?;
+        let logit_divisor = self.logit_divisor.map(NonZeroU16::get);
+        let r =
+            Recurrence { logit_divisor, ..Recurrence::new(inputs, self.scale, self.reverse, Spec::clone)? };
+        require!(logit_divisor.is_none() || r.log_decays.is_some(), "`logit_divisor` needs `log_decays`");
         let (batch, is_packed) = (r.batch, inputs.has("offsets"));
         let sequences = if is_packed { inputs.dim("boundaries")? - 1 } else { batch };
         require!(sequences > 0, "`offsets` needs at least two entries");

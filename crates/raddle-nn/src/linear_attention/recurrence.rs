@@ -31,6 +31,8 @@ pub(super) struct Recurrence {
     pub heads: usize,
     pub scale: f32,
     pub reverse: bool,
+    /// Given if `log_decays` holds logits.
+    pub logit_divisor: Option<u16>,
     pub queries: Stream,
     pub keys: Stream,
     pub values: Stream,
@@ -73,6 +75,7 @@ impl Recurrence {
             heads,
             scale,
             reverse,
+            logit_divisor: None,
             queries: stream("queries")?,
             keys,
             values,

@@ -3,6 +3,7 @@
 use raddle_core::{HostArgs, Result};
 
 use super::recurrence::{Recurrence, Sequence, States};
+use crate::sigmoid;
 
 pub(super) fn run(
     r: &Recurrence,
@@ -38,8 +39,9 @@ pub(super) fn run(
                 };
                 Vec::from_iter((0..key_size.max(value_size)).map(channel))
             });
+            let decay = |g: f64| r.logit_divisor.map_or(g.exp(), |by| sigmoid(g).powf(1.0 / f64::from(by)));
             let (decay, value_decay): (Vec<_>, Vec<_>) =
-                g.iter().zip(&value_g).map(|(g, value_g)| (g.exp(), value_g.exp())).unzip();
+                g.iter().zip(&value_g).map(|(&g, value_g)| (decay(g), value_g.exp())).unzip();
             for column in 0..value_size {
                 let at = |row: usize| row * value_size + column;
                 (0..key_size).for_each(|row| state[at(row)] *= decay[row] * value_decay[column]);

@@ -31,7 +31,7 @@ pub enum Norm {
 ///
 /// ```text
 /// v = clamp(x * sigmoid(mix[0]) + addend * sigmoid(mix[1]), ±limit)
-/// out = scale * activation(norm(v) * weight + bias) * silu(gate)
+/// out = activation(norm(v) * weight + bias) * silu(gate)
 /// ```
 ///
 /// The rows of `x` and `gate` have four axes with any strides, so a call can also transpose or shuffle pixels.
@@ -45,8 +45,6 @@ pub struct Rowwise {
     pub eps: f32,
     /// What follows it.
     pub activation: Activation,
-    /// The factor on the result.
-    pub scale: f32,
     /// The type of the result.
     pub output: DType,
     /// The elements from one row of the result to the next, where it is a part of wider rows.
@@ -61,7 +59,6 @@ impl Rowwise {
             norm: Norm::None,
             eps: 0.0,
             activation: Activation::Identity,
-            scale: 1.0,
             output,
             pitch: None,
         }
@@ -177,7 +174,6 @@ impl Op for Rowwise {
             ("addend", drawn(F16, &[9, 77])),
             ("mix", drawn(F32, &[9, 2, 77])),
         ];
-        let logits = Constant::uniform(Spec::new(F16, [1, 1, 1, 4, 96]), 0.0, 120.0);
         [
             case(
                 "a gated head norm, transposed",
@@ -195,12 +191,6 @@ impl Op for Rowwise {
                     ..normed(Norm::Layer, F32)
                 },
                 [&mixed[..], &affine(77)].concat(),
-            ),
-            case(
-                "decays",
-                Purpose::Edge,
-                Self { activation: Activation::LogSigmoid, scale: 0.0625, ..Self::copy(F32) },
-                vec![("x", logits)],
             ),
             case(
                 "a layer norm",
@@ -239,10 +229,7 @@ impl Op for Rowwise {
                     .zip(p.gate.as_ref())
                     .map(|(gate, spec)| gate.get(spec.offset(row * width + i)));
                 let result = p.op.activation.exactly((values[i] - center) / spread * weight[i] + bias[i]);
-                out.set(
-                    row * p.pitch() + i,
-                    f64::from(p.op.scale) * result * gate.map_or(1.0, |gate| gate * sigmoid(gate)),
-                );
+                out.set(row * p.pitch() + i, result * gate.map_or(1.0, |gate| gate * sigmoid(gate)));
             }
         }
         Ok(())
@@ -284,7 +271,6 @@ impl Op for Rowwise {
                         simd::read(gate, spec.offset(row * width), &mut others);
                         simd::gate_by_silu(&mut values, &others);
                     }
-                    values.iter_mut().for_each(|value| *value *= p.op.scale);
                     out.write(row % ROWS_A_TASK * p.pitch(), &values);
                 }
             });
@@ -325,7 +311,7 @@ impl Op for Rowwise {
                     Arg::Int(p.rows),
                     Arg::Int(p.pitch()),
                 ])
-                .args([p.op.limit.unwrap_or(0.0), p.op.eps, p.op.scale].map(Arg::Float));
+                .args([p.op.limit.unwrap_or(0.0), p.op.eps].map(Arg::Float));
         Ok(launch.into())
     }
 }

@@ -39,7 +39,7 @@ template <class T> struct Part {
 };
 
 KERNEL rowwise(const ELEMENT* x, const ADDEND* addend, const float* mix, const float* weight, const float* bias, const ELEMENT* gate,
-               OUTPUT* out, Sizes sizes, Strides of_x, Strides of_gate, int rows, int pitch, float limit, float eps, float scale) {
+               OUTPUT* out, Sizes sizes, Strides of_x, Strides of_gate, int rows, int pitch, float limit, float eps) {
     release_next_kernel();
     // Lanes past the last row repeat it, as they take part in their warp's sums.
     i64 own_row = i64(blockIdx.x) * (THREADS / ROW_LANES) + threadIdx.x / ROW_LANES, row = min(own_row, i64(rows - 1));
@@ -83,7 +83,7 @@ KERNEL rowwise(const ELEMENT* x, const ADDEND* addend, const float* mix, const f
     float factor = NORM == NO_NORM ? 1 : rsqrtf(mean([&](int i) { return (values[i] - center) * (values[i] - center); }) + eps);
     if (!IS_SHORT && weight) weights.read(weight);
     if (!IS_SHORT && bias) biases.read(bias);
-    each([&](int i) { values[i] = scale * activate<ACTIVATION>((values[i] - center) * factor * (weight ? weights[i] : 1) + biases[i]); });
+    each([&](int i) { values[i] = activate<ACTIVATION>((values[i] - center) * factor * (weight ? weights[i] : 1) + biases[i]); });
     if (!IS_SHORT && gate) gates.read(gate);
     if (gate) each([&](int i) { values[i] *= activate<SILU>(gates[i]); });
 #pragma unroll

@@ -6,6 +6,12 @@
 
 constexpr bool DELTA = ERASE_WIDTH > 0;
 
+// What an element of `log_decays` stands for.
+DEVICE float log_decay_of(float stored) {
+    if constexpr (LOGIT_DIVISOR == 0) return stored;
+    else return (fminf(stored, 0) - __logf(1 + __expf(-fabsf(stored)))) * (1.0f / LOGIT_DIVISOR);
+}
+
 // Tokens in the order of the scan, and the places of their first and last state: -1 if there is none.
 struct Sequence {
     int batch, begin, length, source, destination;

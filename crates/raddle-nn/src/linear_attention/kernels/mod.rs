@@ -81,6 +81,7 @@ fn launch(
         .define("KEY_SIZE", r.key_size())
         .define("VALUE_SIZE", r.value_size())
         .define("REVERSE", r.reverse)
+        .define("LOGIT_DIVISOR", usize::from(r.logit_divisor.unwrap_or(0)))
         .dependent()
         .args([Arg::Struct(call)]);
     let gates = [

@@ -82,6 +82,17 @@ struct Chunk {
         return result;
     }
 
+    // In base 2. A row after the last token was loaded as zero, which as a logit would decay.
+    DEVICE float log2_decay(float stored, int row) const { return LOGIT_DIVISOR && !has(row) ? 0 : log_decay_of(stored) * LOG2_E; }
+
+    // Has L2 fetch what a warp loads first. That also keeps the arithmetic of its addresses ahead of the wait.
+    template <class T> DEVICE void prefetch(const Stream<const T>& stream) const {
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+            if (int row = slab_row(warp_index(), i); has(row) && slab_channel(0) < KEY_SIZE)
+                prefetch_line(stream.at(sequence, step + row, head) + slab_channel(0));
+    }
+
     template <int WIDTH, class T> DEVICE float head_gate(const Stream<const T>& stream, int row, float absent) const {
         return WIDTH == 1 && has(row) ? widen(*stream.at(sequence, step + row, head)) : absent;
     }
@@ -94,7 +105,7 @@ DEVICE void multiply_then_decay(const Chunk& chunk, Rows& rows, Record& record) 
     __shared__ __align__(16) float logs[CHUNK], sums[CHUNK], erases[CHUNK];
     const Call& call = chunk.call;
     int warp = warp_index(), token = threadIdx.x % CHUNK;
-    float log = chunk.head_gate<DECAY_WIDTH>(call.log_decays, token, 0) * LOG2_E;
+    float log = chunk.log2_decay(chunk.head_gate<DECAY_WIDTH>(call.log_decays, token, 0), token);
     float erase = chunk.head_gate<ERASE_WIDTH>(call.erase_gates, token, 0);
 
 #pragma unroll
@@ -219,7 +230,7 @@ DEVICE void decay_then_multiply(const Chunk& chunk, Rows& rows, Record& record, 
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
 #pragma unroll
-            for (float& value : whole.rows[i].at) value = fast_exp2(value * LOG2_E);
+            for (float& value : whole.rows[i].at) value = fast_exp2(chunk.log2_decay(value, slab_row(warp, i)));
             multiply(e.rows[i], k.rows[i]);
             decay_readers(i, whole.rows[i]);
         }
@@ -366,6 +377,7 @@ KERNEL prepare(Call call, Prepared prepared, Summary* summaries) {
     call.settle_offsets();
     Piece piece = call.piece(blockIdx.x / call.heads, CHUNK);
     Chunk chunk = {call, call.span(piece.span), piece.step, int(blockIdx.x % call.heads)};
+    if constexpr (SUMMARIZED_EARLY) chunk.prefetch(call.queries), chunk.prefetch(call.keys), chunk.prefetch(call.log_decays);
     wait_for_previous_kernel();
     if (!chunk.has(0) || chunk.sequence.is_padding) return;
 

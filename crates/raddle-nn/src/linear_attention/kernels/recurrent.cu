@@ -75,7 +75,7 @@ DEVICE Columns advance(Columns (&state)[ROWS], const Token& token) {
     float decay[ROWS], key[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
-        decay[i] = DECAY_WIDTH ? expf(token.log_decay[i]) : 1.0f;
+        decay[i] = DECAY_WIDTH ? expf(log_decay_of(token.log_decay[i])) : 1.0f;
         key[i] = state_row(i) < KEY_SIZE ? token.key[i] : 0.0f;
     }
     Columns result;

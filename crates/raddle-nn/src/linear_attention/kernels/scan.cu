@@ -162,37 +162,32 @@ struct Task {
 };
 
 // The state after `count` segments, whose summaries are `stride` apart. The first has the initial state in it.
-DEVICE void sum_segments(State& state, const Summary* summaries, i64 stride, int count) {
+//
+// They are added from the latest back, and each lane keeps the decay since then for one channel in 32. A batch is read in
+// one trip. Past the first summary it repeats that with a factor of zero, since a branch would have each read wait.
+DEVICE void sum_segments(State& state, const Summary* summaries, int stride, int count) {
+    constexpr int BATCH = KEYS > 64 ? 1 : (SUMMARIZED_EARLY ? 8 : 4) * 32 / KEYS;
+    float factors[KEYS / WARP_SIZE];
+#pragma unroll
+    for (float& factor : factors) factor = 1;
 #pragma unroll
     for (Square& each : state) each = {};
-    // As many as registers hold are read in one trip, with one decay in each lane. Those past the end repeat the last.
-    constexpr int BATCH = KEYS > 64 ? 1 : (SUMMARIZED_EARLY ? 416 : 192) / KEYS;
 #pragma unroll 1
-    for (int first = 0; first < count; first += BATCH) {
-        Summary::Added added[BATCH][KEYS / 16];
-        float decays[BATCH][KEYS / WARP_SIZE];
+    for (int latest = count - 1; latest >= 0; latest -= BATCH) {
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            const Summary& summary = summaries[min(first + i, count - 1) * stride];
+        for (int i = 0, segment = latest; i < BATCH; ++i, --segment) {
+            const Summary& summary = summaries[u32(max(segment, 0) * stride)];
 #pragma unroll
             for (int k = 0; k < KEYS / 16; ++k) {
-                if (BATCH > 1) added[i][k] = summary.added[k][threadIdx.x];
-                if (k % 2 == 0) decays[i][k / 2] = summary.decay[16 * k + lane_index()];
-            }
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            if (first + i == count) break;
-#pragma unroll
-            for (int k = 0; k < KEYS / 16; ++k) {
-                Summary::Added own = BATCH > 1 ? added[i][k] : summaries[first * stride].added[k][threadIdx.x];
+                Vector<float, 8> added = convert<float>(Summary::Added(summary.added[k][threadIdx.x]));
 #pragma unroll
                 for (int column = 0; column < 4; ++column) {
-                    int h = column / 2, lane = k % 2 * 16 + 8 * h + Accumulator::column(column);
-                    float decay = __shfl_sync(ALL_LANES, decays[i][k / 2], lane);
+                    int h = column / 2;
+                    float factor = __shfl_sync(ALL_LANES, factors[k / 2], k % 2 * 16 + 8 * h + Accumulator::column(column));
 #pragma unroll
-                    for (int at = column % 2; at < 4; at += 2) state[k].half[h].at[at] = state[k].half[h].at[at] * decay + widen(own.at[4 * h + at]);
+                    for (int at = column % 2; at < 4; at += 2) state[k].half[h].at[at] += factor * added.at[4 * h + at];
                 }
+                if (k % 2) factors[k / 2] *= summary.decay[k / 2 * WARP_SIZE + lane_index()] * (segment > 0);
             }
         }
     }
@@ -228,7 +223,7 @@ KERNEL scan(Call call, Prepared prepared, Summary* summaries, int segment_size) 
     for (int chunk = 0; chunk < STAGES - 1; ++chunk) stage(chunk);
 
     State state = {};
-    i64 stride = call.heads * SLICES;
+    int stride = call.heads * SLICES;
     if (is_first && sequence.source >= 0) {
         const float* source = call.initial_states + call.state(sequence.source, task.head);
         task.for_each(state, [&](float& value, int offset) { value = source[offset]; });
