@@ -133,5 +133,8 @@ fn bad_arguments_are_named_and_change_nothing() {
         assert!(error.to_string().contains(cause), "{error}");
     }
     assert_eq!(read::<f32>(&map.items().unwrap().1), [0.5]);
-    assert!(matches!(HashMap::new(cpu, 1 << 40, DType::I64, DType::I64), Err(Error::NoRoom(_))));
+    // A host that is set to grant any request would grant this one.
+    if std::fs::read_to_string("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.trim() != "1") {
+        assert!(matches!(HashMap::new(cpu, 1 << 40, DType::I64, DType::I64), Err(Error::NoRoom(_))));
+    }
 }
