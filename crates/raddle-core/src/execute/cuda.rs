@@ -1,4 +1,4 @@
-//! Turns plans into CUDA graphs: one, or two for a program with branches.
+//! Turns plans into one CUDA graph.
 #![allow(unsafe_code)]
 
 use raddle_cuda::{Function, Gpu, Graph, GraphNode, KernelLaunch};
@@ -16,26 +16,18 @@ pub(super) fn capture(
     plans: &[Planned<'_>],
     arena: &Tensor,
     layout: &Layout,
-) -> Result<Vec<Graph>> {
+) -> Result<Graph> {
     let kernels: Vec<_> =
         plans.iter().flat_map(|planned| &planned.plan.launches).map(|launch| &launch.kernel).collect();
     let mut functions = gpu.functions(&kernels)?.into_iter();
 
-    // The driver starts a graph with branches only once it has queued all of it, which takes about half a microsecond
-    // for each launch. So the plans before the first fork are a graph of their own, and run meanwhile.
-    let forks = layout.turns.iter().enumerate().filter(|(_, turn)| turn.branch > 0);
-    let trunk = forks.map(|(plan, turn)| turn.after.iter().min().map_or(plan, |first| first + 1)).min();
-    let (mut parts, mut nodes) = (Vec::new(), Vec::<GraphNode>::new());
+    let mut nodes: Vec<GraphNode> = Vec::with_capacity(kernels.len());
     // For each branch, the nodes that its next one follows; and the same as each plan left it.
     let (mut frontiers, mut ends) = (<[Vec<usize>; Program::BRANCHES]>::default(), Vec::<Vec<usize>>::new());
     let mut written: Vec<&Tensor> = Vec::new();
     for (((call, planned), &workspace), turn) in
         calls.iter().zip(plans).zip(&layout.workspaces).zip(&layout.turns)
     {
-        if Some(ends.len()) == trunk && !nodes.is_empty() {
-            parts.push(std::mem::take(&mut nodes));
-            frontiers.iter_mut().chain(&mut ends).for_each(Vec::clear);
-        }
         let frontier = &mut frontiers[turn.branch];
         frontier.extend(turn.after.iter().flat_map(|&plan| &ends[plan]));
         written.extend(call.bindings.iter().filter(|binding| binding.written).map(|binding| &binding.tensor));
@@ -62,10 +54,9 @@ pub(super) fn capture(
         }
         ends.push(frontier.clone());
     }
-    parts.push(nodes);
     // SAFETY: each plan comes from its operator, for operands of exactly the validated specs, and kernels
-    // bound the index values that they read. The executable holds the tensors for as long as the graphs.
-    parts.iter().map(|nodes| Ok(unsafe { gpu.capture(nodes) }?)).collect()
+    // bound the index values that they read. The executable holds the tensors for as long as the graph.
+    Ok(unsafe { gpu.capture(&nodes) }?)
 }
 
 /// The queue's own SMs count, which under a split are not all of the card's.

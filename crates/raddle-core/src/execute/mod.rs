@@ -155,7 +155,7 @@ impl BoundCall {
 
 enum Backend {
     Cpu(Vec<Call>),
-    Cuda(Vec<raddle_cuda::Graph>),
+    Cuda(raddle_cuda::Graph),
     Sim(sim::Script),
 }
 
@@ -168,10 +168,10 @@ pub struct Executable {
 }
 
 impl Executable {
-    /// Runs the program. On a GPU this queues its graph, and never allocates, compiles or waits.
+    /// Runs the program. On a GPU this queues one graph, and never allocates, compiles or waits.
     pub fn run(&self) -> Result<()> {
         match &self.backend {
-            Backend::Cuda(graphs) => Ok(graphs.iter().try_for_each(raddle_cuda::Graph::launch)?),
+            Backend::Cuda(graph) => Ok(graph.launch()?),
             Backend::Sim(script) => script.run(),
             Backend::Cpu(calls) => self.run_on_cpu(calls, |_| {}),
         }
