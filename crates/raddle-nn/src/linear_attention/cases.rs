@@ -205,6 +205,7 @@ pub(super) fn dense() -> Result<Vec<Case>> {
         ("Mamba-2, harsh", Edge, draft(MAMBA, BF16, &[1, 150], [1, 2, 64, 32]).harsh()),
         ("Gated DeltaNet", Edge, draft(GDN, F16, &[1, 129], [1, 1, 128, 80])),
         ("Gated DeltaNet, harsh, packed", Edge, small(GDN, BF16, 193).harsh().reverse().packed(&lengths)),
+        ("a head's blocks in step", Edge, draft(GDN, F16, &[1, 2100], [1, 1, 16, 72]).packed(&[0, 70, 2100])),
         ("KDA, harsh", Edge, draft(KDA, F16, &[1, 100], [1, 2, 64, 32]).harsh().strided()),
         ("Gated DeltaNet-2, the largest keys", Edge, draft(GDN2, F16, &[1, 40], [1, 1, 256, 16])),
         ("one token", Edge, draft(GDN, BF16, &[3, 1], [1, 2, 128, 64])),

@@ -157,7 +157,7 @@ impl Op for LinearAttention {
         kernels::configs(&p.r, &p.placement(), gpu)
     }
 
-    fn plan(p: &Problem, config: &Config, _: &GpuInfo) -> Result<Plan> {
-        kernels::plan(&p.r, &p.placement(), config)
+    fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
+        kernels::plan(&p.r, &p.placement(), config, gpu)
     }
 }

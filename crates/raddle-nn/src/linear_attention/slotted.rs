@@ -131,7 +131,7 @@ impl Op for SlottedLinearAttention {
         kernels::configs(&p.r, &p.placement(), gpu)
     }
 
-    fn plan(p: &Problem, config: &Config, _: &GpuInfo) -> Result<Plan> {
-        kernels::plan(&p.r, &p.placement(), config)
+    fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
+        kernels::plan(&p.r, &p.placement(), config, gpu)
     }
 }

@@ -8,6 +8,8 @@ use crate::linear_attention::recurrence::{Recurrence, Stream};
 
 /// A segment adds up the summaries of all before it, which has to stay short beside its own chunks.
 const MOST_SEGMENTS: usize = 32;
+/// From this many chunks on, the blocks of a head would drift apart, so they run as a cluster.
+const PACED_FROM: usize = 32;
 
 /// The sizes of the structs in `chunk.cuh` and `scan.cu`.
 struct Sizes<'a> {
@@ -92,7 +94,13 @@ pub(super) fn configs(r: &Recurrence, place: &Placement, gpu: &GpuInfo) -> Vec<C
     segmented.into_iter().chain([config(1)]).collect()
 }
 
-pub(super) fn plan(r: &Recurrence, place: &Placement, config: &Config, plan: &mut Plan) -> Result<()> {
+pub(super) fn plan(
+    r: &Recurrence,
+    place: &Placement,
+    config: &Config,
+    gpu: &GpuInfo,
+    plan: &mut Plan,
+) -> Result<()> {
     let sizes = Sizes { r, chunk: config.get("chunk")?, warps: config.get("warps")? };
     let (chunk, stages, segments) = (sizes.chunk, config.get("stages")?, config.get("segments")?);
     // As `Call::first_piece` numbers them.
@@ -120,10 +128,18 @@ pub(super) fn plan(r: &Recurrence, place: &Placement, config: &Config, plan: &mu
             .define("RECORD_BYTES", sizes.record())
             .args([prepared.clone()])
     };
+    let slices = sizes.blocks() / r.heads;
+    let paced_from = if gpu.hopper && (2..=4).contains(&slices) { PACED_FROM } else { 0 };
     let scan = |summarizes: bool| {
         over_chunks(source!("scan.cu"), "scan", blocks, sizes.warps)
             .define("SUMMARIZES", summarizes)
             .define("STAGES", stages)
+            .define("PACED_FROM", paced_from)
+            .cluster(if (1..=segment_size.min(r.tokens).div_ceil(chunk)).contains(&paced_from) {
+                slices
+            } else {
+                1
+            })
             .define("STAGE_BYTES", sizes.stage())
             .shared(stages * sizes.stage())
             .args([summaries.clone(), Arg::Int(segment_size)])

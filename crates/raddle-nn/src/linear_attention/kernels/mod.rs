@@ -36,13 +36,13 @@ pub(super) fn configs(r: &Recurrence, place: &Placement, gpu: &GpuInfo) -> Vec<C
     configs
 }
 
-pub(super) fn plan(r: &Recurrence, place: &Placement, config: &Config) -> Result<Plan> {
+pub(super) fn plan(r: &Recurrence, place: &Placement, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
     if config.variant == "recurrent" {
         return Ok(recurrent(r, place, place.decoding + place.spans).into());
     }
     let mut plan = Plan::default();
     plan.launches.extend((place.decoding > 0).then(|| recurrent(r, place, place.decoding)));
-    chunked::plan(r, place, config, &mut plan).map(|()| plan)
+    chunked::plan(r, place, config, gpu, &mut plan).map(|()| plan)
 }
 
 /// The one-step form, for the first `sequences`.

@@ -5,6 +5,7 @@
 //
 // Where there are too few heads to fill the card, the decay family cuts its spans into segments. A launch with
 // SUMMARIZES first finds what each adds to the state, and a segment then starts from the sum of those before it.
+#include "cluster.cuh"
 #include "staged.cuh"
 
 struct Stage {
@@ -239,7 +240,10 @@ KERNEL scan(Call call, Prepared prepared, Summary* summaries, int segment_size) 
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         stage(chunk + STAGES - 1);
+        // A head's slices read the same queries and keys, which L2 holds only while they keep in step.
+        if (PACED_FROM && chunks >= PACED_FROM) arrive_at_cluster<false>();
         task.advance(state, stages[chunk % STAGES], piece.step + chunk * CHUNK);
+        if (PACED_FROM && chunks >= PACED_FROM) wait_for_cluster();
 #pragma unroll
         for (int i = 0; i < ceil_div(KEYS, THREADS) && SUMMARIZES; ++i)
             decays[i] *= stages[chunk % STAGES].record.decay[(i * THREADS + threadIdx.x) % KEYS];
