@@ -94,7 +94,7 @@ _LINEAR = Operator(
     "quantized_linear",
     {"x": "input", "weight": "weight", "bias": "bias"},
     {"packings": Json, "activations": Json},
-    fixed={"output": SAME_DTYPE, "norm_eps": 0.0, "rope_scale": 1.0},
+    fixed={"output": SAME_DTYPE, "norm_eps": 0.0, "rope_scale": 1.0, "fresh_weights": True},
     batch="rows",
     registered="linear",
     packed=["weight"],

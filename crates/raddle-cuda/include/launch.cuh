@@ -48,6 +48,11 @@ struct Fault {
 
     DEVICE void raise() const { *static_cast<volatile u32*>(word) = 1; }
 
+    // The same with no branch.
+    DEVICE void raise_if(bool is_bad) const {
+        asm volatile("{\n.reg .pred bad;\nsetp.ne.b32 bad, %0, 0;\n@bad st.volatile.u32 [%1], 1;\n}" ::"r"(int(is_bad)), "l"(word) : "memory");
+    }
+
     // For a wait for other blocks that was given up.
     DEVICE void raise_stall() const { *static_cast<volatile u32*>(word) = 2; }
 

@@ -116,3 +116,24 @@ template <bool WHOLE, class T, int N> DEVICE void store_vector(T* destination, V
             if (i < valid) destination[i] = vector.at[i];
     }
 }
+
+// A store to global memory that is skipped with no branch. Behind a branch, each one's address would wait for the store before it.
+template <class T> DEVICE void store_if(bool wanted, T* destination, T value) {
+    pick_type<sizeof(T) == 2, u16, pick_type<sizeof(T) == 4, u32, u64>> bits;
+    static_assert(sizeof(bits) == sizeof(T), "it must fit one register");
+    memcpy(&bits, &value, sizeof(T));
+#define STORE(type, kind)                                                                                   \
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global." type " [%1], %2;\n}" \
+                 ::"r"(int(wanted)), "l"(destination), kind(bits) : "memory")
+    if constexpr (sizeof(T) == 2) STORE("b16", "h");
+    else if constexpr (sizeof(T) == 4) STORE("b32", "r");
+    else STORE("b64", "l");
+#undef STORE
+}
+
+// Its counterpart, which gives 0 for a load that is not wanted.
+DEVICE float load_if(bool wanted, const float* source) {
+    float value = 0;
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %1, 0;\n@wanted ld.global.f32 %0, [%2];\n}" : "+f"(value) : "r"(int(wanted)), "l"(source) : "memory");
+    return value;
+}

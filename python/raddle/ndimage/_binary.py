@@ -70,7 +70,13 @@ def _taps(
 
 
 def _made_taps(
-    flags: bytes, shape: Shape, origin: Sequence[int], axes: Sequence[int], ndim: int, reflect: bool, negate: bool
+    flags: bytes,
+    shape: Shape,
+    origin: Sequence[int],
+    axes: Sequence[int],
+    ndim: int,
+    reflect: bool,
+    negate: bool,
 ) -> Array:
     members, shifts = numpy.frombuffer(flags, bool).reshape(shape), origin
     if reflect:

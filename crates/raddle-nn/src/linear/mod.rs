@@ -61,6 +61,10 @@ pub struct Linear {
     /// What `x` is rounded to. For 8 bits, all matrices must be packed, with one order of columns.
     #[serde(default)]
     pub activations: Activations,
+    /// Whether the launch just before may be writing the weights, as on another library's stream. A product that
+    /// reads packed ones early could not overlap that launch, so it then only asks L2 for them.
+    #[serde(default)]
+    pub fresh_weights: bool,
 }
 
 impl Linear {
@@ -72,6 +76,7 @@ impl Linear {
             rope_scale: 1.0,
             packings: [None; 3],
             activations: Activations::Unrounded,
+            fresh_weights: false,
         }
     }
 }

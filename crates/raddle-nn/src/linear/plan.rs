@@ -99,22 +99,22 @@ pub(super) fn append(p: &Problem, config: &Config, gpu: &GpuInfo, plan: &mut Pla
         _ => config.get("stretches")?,
     };
     with_sequel(p, stretches, plan, |scratch| match config.variant {
-        "stream" => Ok(complete(Stream::from_config(config)?.launch(p, gpu), p, scratch, 1)),
-        "tiled" => Ok(complete(Tiled::from_config(config)?.launch(p), p, scratch, stretches)),
+        "stream" => Ok(vec![complete(Stream::from_config(config)?.launch(p, gpu), p, scratch, 1)]),
+        "tiled" => Ok(vec![complete(Tiled::from_config(config)?.launch(p), p, scratch, stretches)]),
         _ => {
             let (hopper, p) = (Hopper::from_config(config)?, &p.in_stretches(stretches, scratch[1].clone()));
             let memory = hopper.memory(p, gpu).ok_or_else(|| invalid!("`{config}` does not fit"))?;
-            Ok(read_late(complete(hopper.launch(p, memory, gpu), p, scratch, hopper.splits)))
+            Ok(vec![read_late(complete(hopper.launch(p, memory, gpu), p, scratch, hopper.splits))])
         }
     })
 }
 
-/// Adds the launch that `product` makes with the scratch memory that it is given, and then those that finish its sums.
+/// Adds the launches that `product` makes with the scratch memory that it is given, and then those that finish its sums.
 pub(super) fn with_sequel(
     p: &Problem,
     stretches: usize,
     plan: &mut Plan,
-    product: impl FnOnce([Arg; 2]) -> Result<Launch>,
+    product: impl FnOnce([Arg; 2]) -> Result<Vec<Launch>>,
 ) -> Result<()> {
     let heads = if let Epilogue::Heads(heads) = p.epilogue { Some(heads) } else { None };
     let head_norms = heads.filter(|heads| heads.normalized);
@@ -123,7 +123,7 @@ pub(super) fn with_sequel(
     let scratch = [unfinished, plan.reserve(if stretches > 1 { stretches * sums_bytes } else { 0 })];
     let complete = |launch, p: &Problem, splits| complete(launch, p, scratch.clone(), splits);
 
-    plan.launches.push(product(scratch.clone())?);
+    plan.launches.extend(product(scratch.clone())?);
     if stretches > 1 {
         let join = Launch::new(source!("join.cu"), "join_splits", [p.rows, p.pairs().div_ceil(256), 1], 256);
         plan.launches.push(complete(join, p, stretches));

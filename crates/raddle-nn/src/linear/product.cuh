@@ -91,15 +91,19 @@ class Epilogue {
         return {(y.x * turn.y - y.y * turn.x) * p.rope_scale, (y.y * turn.y + y.x * turn.x) * p.rope_scale};
     }
 
+    // Where the first member goes, in a row of the result and in a slot of the pages.
+    DEVICE Y* in_result(int row) const { return p.out + (i64(batch) * p.rows + row) * p.n + pair.first; }
+    DEVICE W* in_pages(u32 slot) const {
+        i64 token = (i64(slot / PAGE_SIZE) * KV_HEADS + pair.first / HEAD_SIZE) * PAGE_SIZE + slot % PAGE_SIZE;
+        return (pair.matrix == Pair::KEY ? p.key_pages : p.value_pages) + token * HEAD_SIZE + pair.first % HEAD_SIZE;
+    }
+
     DEVICE void store_head(int row, float2 y, int slot) const {
         if (pair.matrix == Pair::QUERY) {
             Y* out = p.out + i64(row) * p.n + pair.first;
             out[0] = narrow<Y>(y.x), out[Pair::HALF] = narrow<Y>(y.y);
         } else if (slot != -1) {
-            u32 place = p.fault.bounded(slot, p.slot_count);
-            i64 token = (i64(place / PAGE_SIZE) * KV_HEADS + pair.first / HEAD_SIZE) * PAGE_SIZE + place % PAGE_SIZE;
-            W* out = (pair.matrix == Pair::KEY ? p.key_pages : p.value_pages) + token * HEAD_SIZE;
-            out += pair.first % HEAD_SIZE;
+            W* out = in_pages(p.fault.bounded(slot, p.slot_count));
             out[0] = narrow<W>(y.x), out[Pair::HALF] = narrow<W>(y.y);
         }
     }
@@ -144,7 +148,7 @@ class Epilogue {
 
     DEVICE void write(const Row& row, float2 y) const {
         if (row.index >= p.rows || !pair.has(0)) return;
-        Y* out = p.out + (i64(batch) * p.rows + row.index) * p.n + pair.first;
+        Y* out = in_result(row.index);
         if constexpr (KIND != HEADS) {
             out[0] = narrow<Y>(y.x);
             if (KIND == PLAIN && pair.has(1)) out[1] = narrow<Y>(y.y);
@@ -152,6 +156,32 @@ class Epilogue {
             p.unfinished[i64(row.index) * p.pairs + pair.index] = y;
         } else {
             store_head(row.index, y, row.slot);
+        }
+    }
+
+    // `load` and `write`, for a thread that has so many rows that the branches would take most of its time.
+    DEVICE Row load_unbranched(int index) const {
+        Row row = {index};
+        int inside = min(index, p.rows - 1);
+        if constexpr (KIND == HEADS) row.position = p.positions[inside], row.slot = p.slots[inside];
+#pragma unroll
+        for (int member = 0; member < 2 && KIND == PLAIN; ++member)
+            row.residual[member] = load_if(p.residual, p.residual + i64(inside) * p.n + min(pair.column(member), p.n - 1));
+        return row;
+    }
+
+    DEVICE void write_unbranched(const Row& row, float2 y) const {
+        bool exists = row.index < p.rows && pair.has(0);
+        if constexpr (KIND == HEADS && HEAD_NORMS) return store_if(exists, p.unfinished + i64(row.index) * p.pairs + pair.index, y);
+        bool is_result = exists && (KIND != HEADS || pair.matrix == Pair::QUERY);
+        store_if(is_result, in_result(row.index), narrow<Y>(y.x));
+        if constexpr (KIND == PLAIN) store_if(exists && pair.has(1), in_result(row.index) + 1, narrow<Y>(y.y));
+        if constexpr (KIND == HEADS) {
+            bool is_cached = exists && !is_result && row.slot != -1, fits = u32(row.slot) < u32(p.slot_count);
+            store_if(is_result, in_result(row.index) + Pair::HALF, narrow<Y>(y.y));
+            store_if(is_cached && fits, in_pages(row.slot), narrow<W>(y.x));
+            store_if(is_cached && fits, in_pages(row.slot) + Pair::HALF, narrow<W>(y.y));
+            p.fault.raise_if(is_cached && !fits);
         }
     }
 

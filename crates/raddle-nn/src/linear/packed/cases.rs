@@ -80,6 +80,11 @@ impl Draft {
         Ok(self)
     }
 
+    fn fresh(mut self) -> Self {
+        self.op.fresh_weights = true;
+        self
+    }
+
     fn packed(self, format: &str, group: usize, activations: Activations) -> Result<Self> {
         self.packed_by([recipe(format, group, None)?; 3], activations)
     }
@@ -113,6 +118,10 @@ pub(in crate::linear) fn all() -> Result<Vec<Case>> {
             "int4, gated",
             Draft::new(narrow, [1, 1024, 203]).normalized().gated().packed("int4", 128, Unrounded),
         ),
+        (
+            "int4, fresh weights",
+            Draft::new(narrow, [2, 512, 203]).normalized().fresh().packed("int4", 128, Unrounded),
+        ),
         ("int3 by 32 in an order, heads", in_an_order()),
         (
             "cubic5, residual",
@@ -124,7 +133,10 @@ pub(in crate::linear) fn all() -> Result<Vec<Case>> {
         ("int4-sym, long rows", Draft::new(to_stream, [20, 8192, 40]).packed("int4-sym", 128, Unrounded)),
         ("W8A8 in int8", Draft::new(to_stream, [37, 1096, 150]).residual().packed("int8", 128, Int8)),
         ("W8A8 in fp8, gated", Draft::new([F16; 3], [100, 328, 130]).gated().packed("fp8", 128, Fp8)),
-        ("W8A8 in fp8, a tall tile", Draft::new(to_stream, [250, 256, 1000]).residual().packed("fp8", 128, Fp8)),
+        (
+            "W8A8 in fp8, a tall tile",
+            Draft::new(to_stream, [250, 640, 1100]).residual().packed("fp8", 128, Fp8),
+        ),
         (
             "three formats and orders",
             Draft::new([BF16; 3], [3, 77, 48]).heads(1, 24, BF16).packed_by(
@@ -136,6 +148,14 @@ pub(in crate::linear) fn all() -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for (name, draft) in edges {
         cases.push(draft?.case(format!("packed {name}"), Purpose::Edge)?);
+    }
+    for rows in [2, 70] {
+        let draft = Draft::new([BF16; 3], [rows, 128, 64]).heads(1, 64, BF16).indices("slots", |row| row - 2);
+        cases.push(
+            draft
+                .packed("int4", 128, Unrounded)?
+                .case(format!("packed, slot -2, rows {rows}"), Purpose::Refusal)?,
+        );
     }
     cases.push(with_bad_order(in_an_order()?).case("packed, a column past the end", Purpose::Refusal)?);
 

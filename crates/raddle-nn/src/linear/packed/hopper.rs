@@ -1,5 +1,7 @@
 //! The parameters and the launch of `packed_hopper.cu`.
 
+use std::ops::Range;
+
 use raddle_core::{Arg, Config, DType, GpuInfo, Launch, Plan, Result, TensorMap};
 
 use super::{Decoding, Factors, Prepared, TILE_PAIRS};
@@ -17,6 +19,9 @@ pub(super) struct PackedHopper {
     cluster: usize,
     /// The blocks that share a tile's sum.
     splits: usize,
+    /// The rows in a tile of the last turn, or 0. That turn would leave most SMs idle, so a second launch takes its
+    /// weights in lower tiles.
+    tail: usize,
 }
 
 /// The strips that lie together in a matrix, if they make a box that ends on a multiple of 128 bytes.
@@ -28,6 +33,11 @@ fn run(p: &Problem) -> Option<usize> {
             [8, 4].into_iter().find(|run| heads.head_size.is_multiple_of(2 * run * STRIP_ROWS))
         }
     }
+}
+
+/// The blocks' tiles across the weights.
+fn tiles(p: &Problem) -> usize {
+    p.pairs().div_ceil(STRIPS / 2 * TILE_PAIRS)
 }
 
 fn decoding(p: &Problem) -> Option<Decoding> {
@@ -55,13 +65,14 @@ impl PackedHopper {
             for (cluster, splits) in
                 [1, 2].into_iter().flat_map(|cluster| (1..=8).map(move |splits| (cluster, splits)))
             {
-                let hopper = Self { m, cluster, splits };
+                let hopper = Self { m, cluster, splits, tail: 0 };
                 let can_share = cluster == 1 || (m >= 64 && p.pairs() > STRIPS / 2 * TILE_PAIRS);
                 if can_share
                     && (splits == 1 || 2 * splits <= decoding.strips.units)
                     && hopper.stages(decoding, gpu) >= 2
                 {
-                    timed.push((hopper.microseconds(p, decoding, gpu), hopper));
+                    let both = [hopper].into_iter().chain(hopper.with_tail(p, gpu));
+                    timed.extend(both.map(|hopper| (hopper.microseconds(p, decoding, gpu), hopper)));
                 }
             }
         }
@@ -76,16 +87,37 @@ impl PackedHopper {
     }
 
     pub fn config(self) -> Config {
-        Config::new(Self::VARIANT, &[("m", self.m), ("cluster", self.cluster), ("splits", self.splits)])
+        let Self { m, cluster, splits, tail } = self;
+        Config::new(Self::VARIANT, &[("m", m), ("cluster", cluster), ("splits", splits), ("tail", tail)])
     }
 
     pub fn from_config(config: &Config) -> Result<Self> {
-        Ok(Self { m: config.get("m")?, cluster: config.get("cluster")?, splits: config.get("splits")? })
+        let [m, cluster, splits, tail] = ["m", "cluster", "splits", "tail"].map(|name| config.get(name));
+        Ok(Self { m: m?, cluster: cluster?, splits: splits?, tail: tail? })
     }
 
-    /// The clusters' tiles across the weights.
-    fn across(self, p: &Problem) -> usize {
-        p.pairs().div_ceil(self.cluster * STRIPS / 2 * TILE_PAIRS)
+    /// The tiles of weights that fill whole turns, for any rows in the bucket.
+    fn in_whole_turns(self, p: &Problem, gpu: &GpuInfo) -> usize {
+        let (down, clusters) = (p.bucket_rows().div_ceil(self.m), (gpu.sm_count / self.cluster).max(1));
+        down * (tiles(p) / self.cluster) / clusters * clusters / down * self.cluster
+    }
+
+    /// With the lowest tail that takes one turn.
+    fn with_tail(self, p: &Problem, gpu: &GpuInfo) -> Option<Self> {
+        let rest = tiles(p) - self.in_whole_turns(p, gpu);
+        let can_have = self.splits == 1 && (1..tiles(p)).contains(&rest);
+        let fits =
+            |&tail: &usize| 2 * tail <= self.m && rest * p.bucket_rows().div_ceil(tail) <= gpu.sm_count;
+        [64, 96, 128].into_iter().find(fits).filter(|_| can_have).map(|tail| Self { tail, ..self })
+    }
+
+    /// Each launch, and its tiles of weights.
+    fn parts(self, p: &Problem, gpu: &GpuInfo) -> Vec<(Self, Range<usize>)> {
+        if self.tail == 0 {
+            return vec![(self, 0..tiles(p))];
+        }
+        let border = self.in_whole_turns(p, gpu);
+        vec![(self, 0..border), (Self { m: self.tail, cluster: 1, ..self }, border..tiles(p))]
     }
 
     /// The scales of `x` in one plane of a stage.
@@ -107,16 +139,21 @@ impl PackedHopper {
         ((gpu.shared_bytes - Self::PATTERN_BYTES) / self.stage_bytes(decoding)).min(MOST_STAGES)
     }
 
-    /// The expected time, from an H200's rates and the instructions in the main loop.
     fn microseconds(self, p: &Problem, decoding: Decoding, gpu: &GpuInfo) -> f64 {
+        let of_part =
+            |(part, tiles): (Self, Range<usize>)| part.microseconds_for(tiles.len(), p, decoding, gpu);
+        self.parts(p, gpu).into_iter().map(of_part).sum::<f64>() + if self.tail > 0 { 2.0 } else { 0.0 }
+    }
+
+    /// The expected time of one launch, from an H200's rates and the instructions in the main loop.
+    fn microseconds_for(self, tiles: usize, p: &Problem, decoding: Decoding, gpu: &GpuInfo) -> f64 {
         const CLOCKS_IN_MICROSECOND: f64 = 1750.0;
         let (rows, m) = (p.bucket_rows(), self.m as f64);
-        let blocks = rows.div_ceil(self.m) * self.across(p) * self.cluster * self.splits;
+        let blocks = rows.div_ceil(self.m) * tiles.next_multiple_of(self.cluster) * self.splits;
         let (turns, busy) = (blocks.div_ceil(gpu.sm_count) as f64, blocks.min(gpu.sm_count) as f64);
         let arithmetic = match decoding.factors {
             Factors::Halves => (8.0 * m).max(550.0),
-            Factors::Integers => 250.0 + 4.5 * m,
-            Factors::E4m3 => (4.0 * m).max(200.0 + 3.0 * m),
+            Factors::Integers | Factors::E4m3 => 250.0 + 4.5 * m,
         };
         let weights = (STRIPS * decoding.strips.unit_bytes()) as f64;
         let x = m * (UNIT_COLUMNS * decoding.x_bytes()) as f64;
@@ -132,21 +169,35 @@ impl PackedHopper {
         turns * tile / CLOCKS_IN_MICROSECOND + join + 0.2 * self.cluster as f64
     }
 
-    /// Adds what must come first to `plan`, and gives the call that is left and its launch.
-    pub fn launch(self, p: &Problem, gpu: &GpuInfo, plan: &mut Plan) -> Option<(Problem, Launch)> {
+    /// Adds what must come first to `plan`, and gives the call that is left and its launches.
+    pub fn launches(self, p: &Problem, gpu: &GpuInfo, plan: &mut Plan) -> Option<(Problem, Vec<Launch>)> {
+        let (decoding, run) = (decoding(p)?, run(p)?);
+        let prepared = Prepared::new(p, decoding, plan);
+        let launch = |(part, tiles): (Self, _)| part.launch(tiles, &prepared, decoding, run, gpu);
+        let launches = self.parts(p, gpu).into_iter().map(launch).collect();
+        Some((prepared.p, launches))
+    }
+
+    fn launch(
+        self,
+        tiles: Range<usize>,
+        prepared: &Prepared,
+        decoding: Decoding,
+        run: usize,
+        gpu: &GpuInfo,
+    ) -> Launch {
         /// Rows of `x` whose tiles run together.
         const STRIPE_ROWS: usize = 2048;
         /// The most elements in one side of a box.
         const LONGEST_BOX: usize = 256;
-        let (decoding, run) = (decoding(p)?, run(p)?);
-        let Prepared { p, pitch, scales } = Prepared::new(p, decoding, plan);
+        let (p, pitch, scales) = (&prepared.p, prepared.pitch, prepared.scales.clone());
         let (units, unit_words) = (decoding.strips.units, decoding.strips.unit_bytes() / DType::I32.size());
         let parts = unit_words.div_ceil(LONGEST_BOX);
 
         let x_type = if decoding.factors == Factors::Halves { p.weight } else { DType::U8 };
         let x = TensorMap::new(p.factors[0].base.clone(), x_type, pitch, UNIT_COLUMNS / decoding.x_bytes());
         let unused = || TensorMap::new(Arg::Operand("no operand"), x_type, 1, 1);
-        let (planes, scale_pitch) = (decoding.planes(), Prepared::scale_pitch(&p));
+        let (planes, scale_pitch) = (decoding.planes(), Prepared::scale_pitch(p));
         let x_scales = match decoding.factors {
             Factors::Integers => (TensorMap::new(scales.clone(), DType::F32, p.rows, self.scales()))
                 .by(planes, scale_pitch, planes)
@@ -161,9 +212,9 @@ impl PackedHopper {
         }));
         maps.resize_with(5, unused);
 
-        let (down, across) = (p.rows.div_ceil(self.m), self.across(&p));
+        let (down, across) = (p.rows.div_ceil(self.m), tiles.len().div_ceil(self.cluster));
         let mut grid = vec![scales];
-        grid.extend([down, across, down.div_ceil(p.rows.div_ceil(STRIPE_ROWS))].map(Arg::Int));
+        grid.extend([down, across, down.div_ceil(p.rows.div_ceil(STRIPE_ROWS)), tiles.start].map(Arg::Int));
         let clusters = (down * across * self.splits).min((gpu.sm_count / self.cluster).max(1));
         let stages = self.stages(decoding, gpu);
         let launch =
@@ -176,6 +227,6 @@ impl PackedHopper {
                 .cluster(self.cluster)
                 .shared(stages * self.stage_bytes(decoding) + Self::PATTERN_BYTES)
                 .args([Arg::Struct(maps.into_iter().map(Arg::from).collect()), Arg::Struct(grid)]);
-        Some((p, decoding.define(launch, self.splits)))
+        decoding.define(launch, self.splits)
     }
 }

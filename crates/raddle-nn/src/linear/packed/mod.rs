@@ -113,17 +113,19 @@ pub(super) fn bucket_note(p: &Problem) -> String {
 pub(super) fn plan(p: &Problem, config: &Config, gpu: &GpuInfo) -> Result<Plan> {
     let mut plan = Plan::default();
     let misfit = || invalid!("`{config}` does not fit");
-    let (p, launch) = match config.variant {
+    let (p, launches) = match config.variant {
         UNPACKED => return unpacked(p, gpu),
         PackedStream::VARIANT => {
-            PackedStream::from_config(config)?.launch(p, gpu, &mut plan).ok_or_else(misfit)?
+            PackedStream::from_config(config)?.launches(p, gpu, &mut plan).ok_or_else(misfit)?
         }
-        _ => PackedHopper::from_config(config)?.launch(p, gpu, &mut plan).ok_or_else(misfit)?,
+        _ => PackedHopper::from_config(config)?.launches(p, gpu, &mut plan).ok_or_else(misfit)?,
     };
     let splits = config.get("splits")?;
+    let reads_early = config.variant == PackedStream::VARIANT && !p.op.fresh_weights;
     plan::with_sequel(&p, splits, &mut plan, |scratch| {
-        let launch = plan::complete(launch, &p, scratch, splits);
-        Ok(if config.variant == PackedStream::VARIANT { launch } else { plan::read_late(launch) })
+        let completed =
+            launches.into_iter().map(|launch| plan::complete(launch, &p, scratch.clone(), splits));
+        Ok(completed.map(|launch| if reads_early { launch } else { plan::read_late(launch) }).collect())
     })?;
     Ok(plan)
 }

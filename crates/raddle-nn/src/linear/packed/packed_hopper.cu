@@ -36,6 +36,8 @@ struct Grid {
     const float* row_scales;
     // Counts of tiles, where those of sharers are one, and the rows of them that run together to share operands in L2.
     int down, across, stripe;
+    // The tiles of weights that an earlier launch has taken.
+    int skipped;
 };
 
 // One turn of a block.
@@ -46,7 +48,7 @@ struct Task {
         u32 columns = grid.across * p.splits, stripe = index / (grid.stripe * columns), rest = index % (grid.stripe * columns);
         u32 height = min(grid.stripe, grid.down - stripe * grid.stripe), column = rest / height;
         first_row = (stripe * grid.stripe + rest % height) * TILE_M;
-        first_tile = (column % grid.across * CLUSTER + blockIdx.x % CLUSTER) * CONSUMER_WARPS;
+        first_tile = (grid.skipped + column % grid.across * CLUSTER + blockIdx.x % CLUSTER) * CONSUMER_WARPS;
         split = column / grid.across;
         i64 units = ceil_div(p.k, UNIT_COLUMNS);
         first_unit = units * split / p.splits, end_unit = units * (split + 1) / p.splits;
@@ -180,7 +182,6 @@ DEVICE void finish(const Product& p, const Grid& grid, const Task& task, int war
             rows[i] = ending.load(row);
             scales[i] = FACTORS == E4M3 ? grid.row_scales[min(row, p.rows - 1)] : 1;
         }
-        Accumulator results[BATCH];
 #pragma unroll
         for (int i = 0; i < 2 * BATCH; ++i) {
             float2 y = {sums[i / 2].at[i % 2] * scales[i], sums[i / 2].at[i % 2 + 2] * scales[i]};
@@ -188,13 +189,8 @@ DEVICE void finish(const Product& p, const Grid& grid, const Task& task, int war
                 float other = exchange_lanes(is_odd ? y.x : y.y, 4);
                 y = is_odd ? float2{other, y.y} : float2{y.x, other};
             }
-            y = ending.results(rows[i], y);
-            results[i / 2].at[i % 2] = y.x, results[i / 2].at[i % 2 + 2] = y.y;
+            ending.write(rows[i], ending.results(rows[i], y));
         }
-        // The compiler would move each row's arithmetic into its branch, where it overlaps no other.
-        pin(results);
-#pragma unroll
-        for (int i = 0; i < 2 * BATCH; ++i) ending.write(rows[i], {results[i / 2].at[i % 2], results[i / 2].at[i % 2 + 2]});
         // Registers cannot be indexed, so the next batch moves to the front.
 #pragma unroll
         for (int i = BATCH; i < BLOCKS; ++i) sums[i - BATCH] = sums[i];

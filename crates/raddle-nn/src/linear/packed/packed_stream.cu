@@ -120,6 +120,21 @@ class ItemStream {
         commit_copies();
     }
 
+    // Has L2 fetch the next items, which keeps memory busy until `x` has come. Doing so all along measures slower.
+    DEVICE void announce(int count) const {
+        ItemStream ahead = *this;
+#pragma unroll 1
+        for (int item = 0; item < count && ahead.next.left > 0; ++item) {
+#pragma unroll
+            for (const uint4*& source : ahead.sources) {
+                // Lane l asks for line l. An item need not start on a line, so it may reach into one more.
+                if (8 * lane_index() < VECTORS + 7) prefetch_line(source - lane_index() + min(8 * lane_index(), VECTORS - 1));
+                source += VECTORS;
+            }
+            if (ahead.next.advance(share)) ahead.find_strips();
+        }
+    }
+
     DEVICE void fetch(int count) {
 #pragma unroll 1
         for (int i = 0; i < count; ++i) fetch_next();
@@ -282,6 +297,9 @@ KERNEL packed_stream(const __grid_constant__ Division division, const __grid_con
     Share share(p, division);
     ItemStream stream(p, share, shared.rings[share.warp]);
     stream.fetch(EARLY_STAGES);
+    stream.announce(EARLY_STAGES ? STAGES / 2 : STAGES);
+    // With no early stages, not even the norm's weights may be read yet.
+    if constexpr (EARLY_STAGES == 0) wait_for_previous_kernel();
     stage_x(p, division, share, shared, stream);
 
     Results first(p, share, threadIdx.x);

@@ -164,8 +164,8 @@ impl PackedStream {
         Some(waves * block + if self.splits > 1 { launches * LAUNCH + sums } else { 0 })
     }
 
-    /// Adds what must come first to `plan`, and gives the call that is left and its launch.
-    pub fn launch(self, p: &Problem, gpu: &GpuInfo, plan: &mut Plan) -> Option<(Problem, Launch)> {
+    /// Adds what must come first to `plan`, and gives the call that is left and its one launch.
+    pub fn launches(self, p: &Problem, gpu: &GpuInfo, plan: &mut Plan) -> Option<(Problem, Vec<Launch>)> {
         let decoding = decoding(p)?;
         let division = self.divide(p, decoding, gpu)?;
         let normalizes =
@@ -174,19 +174,21 @@ impl PackedStream {
             if normalizes { Prepared::unchanged(p, plan) } else { Prepared::new(p, decoding, plan) };
         let mut fields = vec![scales];
         fields.extend([Prepared::scale_pitch(&p), pitch, division.bands, division.spans].map(Arg::Int));
+        let early_stages = match self.ring {
+            _ if p.op.fresh_weights => 0,
+            SMALL_RING => division.stages,
+            _ => division.stages.div_ceil(2),
+        };
         let launch = Launch::new(source!("packed_stream.cu"), Self::VARIANT, division.grid, 32 * self.warps)
             .define("BAND_TILES", self.tiles)
             .define("X_BLOCKS", block_rows(&p) / 8)
             .define("SPAN", self.span)
             .define("STAGES", division.stages)
-            .define(
-                "EARLY_STAGES",
-                if self.ring == SMALL_RING { division.stages } else { division.stages.div_ceil(2) },
-            )
+            .define("EARLY_STAGES", early_stages)
             .define("NORMALIZED", p.norm.is_some())
             .define("ALIGNED", true)
             .shared(division.fixed_bytes + p.rows.min(block_rows(&p)) * division.row_bytes)
             .args([Arg::Struct(fields)]);
-        Some((p, decoding.define(launch, self.splits)))
+        Some((p, vec![decoding.define(launch, self.splits)]))
     }
 }

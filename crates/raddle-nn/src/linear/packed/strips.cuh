@@ -55,12 +55,12 @@ class Ending {
 
     DEVICE Ending(const Product& p, int pair, int split) : p(p), pair(pair), split(split), epilogue(p, pair) {}
 
-    DEVICE Row load(int row) const { return SPLIT ? Row{row} : epilogue.load(row); }
+    DEVICE Row load(int row) const { return SPLIT ? Row{row} : epilogue.load_unbranched(row); }
     DEVICE float2 results(const Row& row, float2 sums) const { return SPLIT ? sums : epilogue.results(row, sums); }
 
     DEVICE void write(const Row& row, float2 y) const {
-        if constexpr (!SPLIT) epilogue.write(row, y);
-        else if (row.index < p.rows && pair < p.pairs) p.partial_sums[(i64(split) * p.rows + row.index) * p.pairs + pair] = y;
+        if constexpr (!SPLIT) epilogue.write_unbranched(row, y);
+        else store_if(row.index < p.rows && pair < p.pairs, p.partial_sums + (i64(split) * p.rows + row.index) * p.pairs + pair, y);
     }
 };
 #endif

@@ -110,3 +110,14 @@ fn few_rows_of_a_real_layer_are_streamed_on_every_card() {
         }
     }
 }
+
+#[test]
+fn a_last_turn_that_is_mostly_idle_gets_lower_tiles() {
+    let gpu = GpuInfo::typical(Arch { major: 9, minor: 0 });
+    let gated = Draft::new([F32, BF16, BF16], [256, 3584, 18_944]).normalized().gated();
+    let recipes = [recipe("fp8", 128, None).unwrap(); 3];
+    let call = gated.packed_by(recipes, Activations::Fp8).unwrap().case("", Purpose::Benchmark).unwrap().call;
+    let launches = call.plan(None, &gpu).unwrap().launches;
+    // Of 296 tiles, 264 are two turns. The other 32 are cut into four each.
+    assert_eq!(Vec::from_iter(launches[1..].iter().map(|launch| launch.grid[0])), [132, 128]);
+}
