@@ -1,4 +1,4 @@
-"""The tables of docs/quantization.md."""
+"""The tables of docs/quantization.md and docs/quantized-kernels.md."""
 
 from common import Json
 from table_parts import origin, result, table
@@ -50,4 +50,32 @@ def quantization_memory() -> str:
     )
 
 
-TABLES = (quantization_quality, quantization_peer, quantization_memory)
+def quantized_models() -> str:
+    """The 7B shape in each format."""
+    data = result("quantized_models")
+    rows = (
+        (
+            row["model"],
+            f"{row['prefill_ms']:.1f}",
+            f"{row['decode_ms']:.3f}",
+            f"{row['floor_ms'] / row['decode_ms']:.1%}",
+        )
+        for row in data["rows"]
+    )
+    return table("7B shape | Prefill, ms | Step, ms | Of its floor", rows, origin(data))
+
+
+def quantized_layers() -> str:
+    """One matrix in each format, beside cuBLAS."""
+    data = result("quantized_layers")
+    lines: dict[tuple[str, str, str], dict[int, str]] = {}
+    for row in data["rows"]:
+        name = (row["shape"].replace("x", " × "), f"`{row['format']}`", row["activations"] or "")
+        lines.setdefault(name, {})[row["rows"]] = f"{row['cublas_us'] / row['us']:.2f}"
+    counts = sorted({row["rows"] for row in data["rows"]})
+    rows = ([*name, *(ratios.get(count, "") for count in counts)] for name, ratios in lines.items())
+    header = f"Weights | Format | Activations | Rows: {' | '.join(map(str, counts))}"
+    return table(header, rows, f"{origin(data)} PyTorch {data['torch']}.")
+
+
+TABLES = (quantization_quality, quantization_peer, quantization_memory, quantized_models, quantized_layers)

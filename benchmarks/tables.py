@@ -8,6 +8,8 @@ import attention_tables
 import cpu_tables
 import decode_tables
 import engine_tables
+import lab_tables
+import linear_attention_tables
 import product_tables
 import python_tables
 import quantization_tables
@@ -213,14 +215,15 @@ TABLES: dict[str, Callable[[], str]] = {
         *attention_tables.TABLES,
         *decode_tables.TABLES,
         *cpu_tables.TABLES,
-        *scientific_tables.TABLES,
+        *lab_tables.TABLES,
+        *linear_attention_tables.TABLES,
         *vision_tables.TABLES,
         *engine_tables.TABLES,
         *product_tables.TABLES,
         *python_tables.TABLES,
         *quantization_tables.TABLES,
     )
-}
+} | scientific_tables.TABLES
 
 
 def main() -> None:
