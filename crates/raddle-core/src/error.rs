@@ -8,7 +8,9 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// The operating system refused to map memory or a file.
-    #[error("could not map {bytes} bytes of host memory ({cause}); choose a smaller model, context or cache")]
+    #[error(
+        "could not map {bytes} bytes of host memory ({cause}); choose a smaller model, context, cache or table"
+    )]
     HostMemory {
         /// The size that was asked for.
         bytes: usize,

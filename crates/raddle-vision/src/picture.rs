@@ -1,12 +1,12 @@
 //! Pictures in and out of files.
 
-use std::fs::{self, File};
-use std::io::Cursor;
+use std::fs;
+use std::io::{Cursor, Write};
 use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
-use raddle_core::invalid;
+use raddle_core::{Replacement, invalid};
 
 use crate::{Error, Result};
 
@@ -83,13 +83,11 @@ impl Picture {
         let save = || -> std::result::Result<_, Box<dyn std::error::Error>> {
             let mut encoded = Cursor::new(Vec::new());
             self.0.write_to(&mut encoded, ImageFormat::from_path(path)?)?;
-            // A temporary file's own mode would keep other users out.
-            let file = tempfile::Builder::new()
-                .make_in(std::path::absolute(path)?.with_file_name(""), |name| File::create_new(name))?;
-            fs::write(file.path(), encoded.into_inner())?;
-            Ok(file.persist(path)?)
+            let replacement = Replacement::new(path)?;
+            replacement.file().write_all(encoded.get_ref())?;
+            Ok(replacement.finish()?)
         };
-        save().map(drop).map_err(|cause| Error::Picture {
+        save().map_err(|cause| Error::Picture {
             action: "write",
             path: path.into(),
             cause: cause.to_string(),

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::{Result, invalid};
+use crate::{Replacement, Result, invalid};
 
 const TITLE: &str = "raddle tuning table";
 const VERSION: u32 = 1;
@@ -95,10 +95,9 @@ impl Table {
             let lines = old.trim_ascii_end().split(|&byte| byte == b'\n');
             let mut text = Vec::from_iter(lines.filter(|line| !replaced(line))).join(&b'\n');
             write!(text, "\n{key} | {config}\n")?;
-            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-            draft.write_all(&text)?;
-            draft.as_file().sync_all()?;
-            draft.persist(path)?;
+            let replacement = Replacement::new(path)?;
+            replacement.file().write_all(&text)?;
+            replacement.finish()?;
             Ok(text)
         };
         let text = update().map_err(|cause| invalid!("could not save to {}: {cause}", path.display()))?;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-use raddle_core::{DType, Device, Error, Result, Spec, Tensor, invalid, require};
+use raddle_core::{DType, Device, Error, Replacement, Result, Spec, Tensor, invalid, require};
 use serde::{Deserialize, Serialize};
 
 use super::kmers::Scheme;
@@ -42,14 +42,12 @@ pub fn save(path: &Path, kind: Kind, arrays: &[Tensor]) -> Result<()> {
     let lengths = arrays.iter().map(|array| (array.spec().dtype(), array.spec().elements())).collect();
     let description =
         serde_json::to_vec(&Description { kind, arrays: lengths }).map_err(|cause| failed(cause.into()))?;
-    // A temporary file's own mode would keep other users out.
-    let folder = std::path::absolute(path).map_err(failed)?.with_file_name("");
-    let mut file = tempfile::Builder::new().make_in(folder, |name| File::create_new(name)).map_err(failed)?;
+    let replacement = Replacement::new(path).map_err(failed)?;
 
     let mut checksum = crc32fast::Hasher::new();
     let mut write = |bytes: &[u8]| {
         checksum.update(bytes);
-        file.as_file().write_all(bytes).map_err(failed)
+        replacement.file().write_all(bytes).map_err(failed)
     };
     write(
         &[&MAGIC[..], &VERSION.to_le_bytes(), &(description.len() as u32).to_le_bytes(), &description]
@@ -61,10 +59,8 @@ pub fn save(path: &Path, kind: Kind, arrays: &[Tensor]) -> Result<()> {
             write(&array.view(start, piece)?.to_vec()?)?;
         }
     }
-    file.write_all(&checksum.finalize().to_le_bytes())
-        .and_then(|()| file.as_file().sync_all())
-        .map_err(failed)?;
-    file.persist(path).map(drop).map_err(|refusal| failed(refusal.error))
+    let checksum = checksum.finalize().to_le_bytes();
+    replacement.file().write_all(&checksum).and_then(|()| replacement.finish()).map_err(failed)
 }
 
 /// What the file describes, and where its arrays start, once it is known to be whole.

@@ -3,17 +3,16 @@
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use raddle_core::{Span, TaskSpan};
+use anyhow::{Result, anyhow};
+use raddle_core::{Replacement, Span, TaskSpan};
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
 use super::account::label;
 
 /// The file of a trace. It is made before the benchmark, so that a bad path costs no time.
 pub struct Trace {
     path: PathBuf,
-    draft: NamedTempFile,
+    draft: Replacement,
 }
 
 /// The events of one process, as the format calls a group of tracks.
@@ -74,13 +73,8 @@ impl Process {
 
 impl Trace {
     pub fn create(path: &Path) -> Result<Self> {
-        // The rename replaces the file that a link points to, and never a folder or a device.
-        let path = &path.canonicalize().unwrap_or_else(|_| path.into());
-        let is_replaceable = path.symlink_metadata().map_or(true, |metadata| metadata.is_file());
-        ensure!(is_replaceable, "cannot write the trace to {}, which is no plain file", path.display());
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let draft =
-            NamedTempFile::new_in(folder).with_context(|| format!("cannot write {}", path.display()))?;
+            Replacement::new(path).map_err(|cause| anyhow!("cannot write {}: {cause}", path.display()))?;
         Ok(Self { path: path.into(), draft })
     }
 
@@ -100,13 +94,10 @@ impl Trace {
             }
             events.append(&mut process.events);
         }
-        let mut file = BufWriter::new(self.draft.as_file());
+        let mut file = BufWriter::new(self.draft.file());
         serde_json::to_writer(&mut file, &json!({"displayTimeUnit": "ns", "traceEvents": events}))?;
         file.flush()?;
         drop(file);
-        self.draft
-            .persist(&self.path)
-            .map(drop)
-            .with_context(|| format!("cannot write {}", self.path.display()))
+        self.draft.finish().map_err(|cause| anyhow!("cannot write {}: {cause}", self.path.display()))
     }
 }
