@@ -1,13 +1,12 @@
 """BLEU on padded token ids, with NLTK's results."""
 
 import json
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from raddle._arraylike import as_array, cast
 from raddle._arrays import Array, dtype_name
-from raddle._attributes import Json
+from raddle._attributes import Json, number
 from raddle._operator import Operator
 
 __all__ = ["corpus_bleu", "sentence_bleu"]
@@ -34,15 +33,14 @@ def _scores(
             f"bleu: `references` has shape {tuple(references.shape)} and `hypotheses` "
             f"{tuple(hypotheses.shape)}, but they must be (batch, references, length) and (batch, length)"
         )
-    if not -(2**63) <= operator.index(pad_id) < 2**63:
-        raise ValueError(f"bleu: `pad_id` is {pad_id}, which does not fit 64 bits")
+    pad_id = number("bleu: `pad_id`", pad_id, int, -(2**63), 2**63 - 1)
     if 0 in (*references.shape, *hypotheses.shape):
         return library.full(hypotheses, (1 if corpus else len(hypotheses),), 0, "float64")
     dtype = "int32" if {dtype_name(array.dtype) for array in ids.values()} == {"int32"} else "int64"
     return _BLEU(
         cast(references, dtype),
         cast(hypotheses, dtype),
-        pad_id=str(operator.index(pad_id)),
+        pad_id=str(int(pad_id)),
         smoothing=smoothing,
         weights=json.dumps([repr(float(weight)) for weight in weights]),
         corpus=corpus,

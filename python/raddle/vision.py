@@ -1,5 +1,6 @@
 """Object detection with GTR."""
 
+import importlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +34,20 @@ class Detection:
     box: tuple[float, ...]
 
 
+def _from_pillow(image: Any) -> Array:
+    """As its file would be read. Pillow's own conversion neither turns a picture nor scales 16 bits."""
+    upright = importlib.import_module("PIL.ImageOps").exif_transpose(image)
+    if upright.mode.startswith("I;16"):
+        return (numpy.asarray(upright) / 257).round().astype("uint8")
+    if upright.mode in ("I", "F"):
+        raise TypeError(f"`image` has Pillow's mode {upright.mode}, whose range is unknown; make it uint8")
+    return numpy.asarray(upright.convert("RGB"))
+
+
 def _source(image: Any) -> Any:
     if isinstance(image, str | os.PathLike):
         return os.fspath(image)
-    pixels = on_host(image.convert("RGB") if type(image).__module__.startswith("PIL.") else image)
+    pixels = _from_pillow(image) if type(image).__module__.startswith("PIL.") else on_host(image)
     if pixels.dtype != "uint8" or pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
         raise TypeError(
             f"`image` is {describe(image)} of {pixels.dtype} and shape {pixels.shape}, "

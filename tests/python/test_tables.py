@@ -47,6 +47,18 @@ def test_the_first_arrays_give_the_sign_and_every_key_fits(dtype, tmp_path):
     assert table.contains(-1) and table.get([])[0].shape == (0,)
 
 
+def test_a_list_may_hold_any_unsigned_integers():
+    hashes, table, bloom = (
+        [1, 2**63, 2**64 - 1],
+        tables.HashMap(4, "cpu"),
+        tables.BloomFilter(4, device="cpu"),
+    )
+    table.insert(hashes, hashes[::-1])
+    bloom.insert(hashes)
+    assert table.get(hashes)[0].tolist() == hashes[::-1]
+    assert bloom.contains(numpy.array(hashes, "uint64")).all()
+
+
 def test_counters_and_multimaps():
     counter, multi = tables.Counter(4, "cpu"), tables.MultiMap(4, "cpu")
     counter.insert([5, 5, 6])
@@ -77,6 +89,9 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path):
         (lambda: table.insert([3], [1.5]), TypeError, "`values` is float64"),
         (lambda: table.insert([3, 4], [1, 2, 3]), ValueError, "must have that of `keys`"),
         (lambda: table.save(tmp_path / "no" / "folder"), FileNotFoundError, "folder"),
+        (lambda: table.insert([-1, 2**63], 1), ValueError, "both negative and uint64"),
+        (lambda: tables.Counter(4, "cpu").insert([1], 0.5), TypeError, "`counts` is float64"),
+        (lambda: tables.HashSet(4, "cpu", key_dtype="u4").insert(numpy.int16([-1])), ValueError, "not fit"),
         (lambda: tables.HashMap(-1), ValueError, "`capacity` is -1"),
         (lambda: tables.HashMap(4, "tpu"), ValueError, "not a device"),
         (lambda: tables.HashMap.load(tmp_path / "absent", "cpu"), FileNotFoundError, "absent"),

@@ -1,6 +1,7 @@
 """`raddle.vision` and `raddle detect` against libreyolo, with seeded weights."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -199,11 +200,12 @@ def test_grey_alpha_deep_and_turned_pictures(detector, tmp_path):
         ("cmyk.jpg", colour.convert("CMYK"), {"quality": 100, "subsampling": 0}, colour, 5),
     ]:
         stored.save(tmp_path / name, **options)
-        difference = numpy.abs(detector.normalize(tmp_path / name) - detector.normalize(shown))
-        assert difference.max() <= levels / 255 / 0.224, name
+        for given in (tmp_path / name, Image.open(tmp_path / name)):
+            difference = numpy.abs(detector.normalize(given) - detector.normalize(shown))
+            assert difference.max() <= levels / 255 / 0.224, given
 
 
-def detect(*arguments):
+def detect(*arguments, stdout=subprocess.PIPE):
     command = [
         sys.executable,
         "-m",
@@ -213,7 +215,7 @@ def detect(*arguments):
         f"--size={SIDE}",
         *map(str, arguments),
     ]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=600)
 
 
 def test_the_command_reports_bad_pictures_and_goes_on(checkpoint, detector, tmp_path):
@@ -250,3 +252,13 @@ def test_the_command_never_draws_over_its_input(checkpoint, tmp_path):
     assert "would overwrite" in detect(checkpoint, tmp_path, "--draw", tmp_path).stderr
     done = detect(checkpoint, tmp_path, "--threshold=1")
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'a.png'}: 0 found\n")
+
+
+def test_pictures_are_drawn_though_no_one_reads_the_results(checkpoint, tmp_path):
+    for name in ("a.png", "b.png"):
+        Image.fromarray(pixels()).save(tmp_path / name)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        assert detect(checkpoint, tmp_path, "--draw", tmp_path / "out", stdout=closed).returncode == 0
+    assert sorted(os.listdir(tmp_path / "out")) == ["a.png", "b.png"]

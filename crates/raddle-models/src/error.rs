@@ -64,7 +64,9 @@ pub enum ModelError {
     #[error("{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")]
     LfsPointer { path: PathBuf },
 
-    #[error("{path} {problem}: delete it, then download or save it again")]
+    #[error(
+        "{path} {problem}: if it is the file that you meant, download or save it again (from the Hub's cache, delete it first)"
+    )]
     Damaged { path: PathBuf, problem: String },
 
     #[error("{path} is not valid JSON ({cause}): correct it, or download it again")]

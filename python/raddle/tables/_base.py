@@ -1,5 +1,6 @@
 """What every table and filter does with its arrays."""
 
+import numbers
 import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -21,8 +22,23 @@ def type_name(dtype: Any) -> str:
     return dtype_name(dtype) if type(dtype).__module__ == "torch" else numpy.dtype(dtype).name
 
 
+def exact(argument: str, value: Any) -> Any:
+    """NumPy would make floats of a list with integers on both sides of 2**63."""
+    if not isinstance(value, list | tuple):
+        return value
+    array = numpy.asarray(value)
+    if array.dtype.kind != "f" or array.size == 0:
+        return array
+    elements = numpy.asarray(value, object)
+    if not all(isinstance(element, numbers.Integral) for element in elements.flat):
+        return array
+    if array.min() < 0:
+        raise ValueError(f"`{argument}` has both negative and uint64 integers, which no one type holds")
+    return elements.astype("uint64")
+
+
 def integers(argument: str, value: Any, like: Array | None = None) -> Array:
-    array, _ = as_array(value, like)
+    array, _ = as_array(exact(argument, value), like)
     if 0 in array.shape and "int" not in dtype_name(array.dtype):
         return cast(array, "int64")
     if "int" not in dtype_name(array.dtype):
@@ -31,7 +47,7 @@ def integers(argument: str, value: Any, like: Array | None = None) -> Array:
 
 
 def converted(argument: str, value: Any, dtype: str, like: Array | None = None) -> Array:
-    """Integers of the same width are taken by their bits, and wider ones only if they fit."""
+    """Integers of the same width are taken by their bits, and others only if they fit."""
     if "float" in dtype:
         array, _ = as_array(value, like)
         if not any(kind in dtype_name(array.dtype) for kind in ("float", "int")):
@@ -43,7 +59,8 @@ def converted(argument: str, value: Any, dtype: str, like: Array | None = None) 
     if sizes[0] == sizes[1] and (not isinstance(array, numpy.ndarray) or array.dtype.isnative):
         return library_of(argument, array).view(array, dtype)
     result = library_of(argument, array).dense(array, dtype)
-    if sizes[0] > sizes[1] and not bool((cast(result, own) == array).all()):
+    loses_sign = sizes[0] < sizes[1] and own[0] == "i" and dtype[0] == "u" and bool((array < 0).any())
+    if loses_sign or (sizes[0] > sizes[1] and not bool((cast(result, own) == array).all())):
         raise ValueError(f"`{argument}` has a value that does not fit the table's {dtype}")
     return result
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from raddle._arraylike import as_array
 from raddle._arrays import Array, dtype_name
-from raddle.tables._base import Stored, converted, integers, type_name
+from raddle.tables._base import Stored, converted, exact, integers, type_name
 
 
 class _Table(Stored):
@@ -34,13 +34,15 @@ class _Table(Stored):
     def _keys(self, keys: Any) -> Array:
         return converted("keys", keys, self.key_dtype)
 
-    def _insert(self, keys: Any, values: Any = None) -> None:
+    def _insert(self, keys: Any, values: Any = None, argument: str = "values") -> None:
         given = {"key_dtype": integers("keys", keys)}
         if values is not None:
-            given["value_dtype"], library = as_array(values, given["key_dtype"])
+            given["value_dtype"], library = as_array(exact(argument, values), given["key_dtype"])
             shapes = [tuple(array.shape) for array in given.values()]
             if shapes[1] not in ((), shapes[0]):
-                raise ValueError(f"`values` has shape {shapes[1]}, but must have that of `keys`, {shapes[0]}")
+                raise ValueError(
+                    f"`{argument}` has shape {shapes[1]}, but must have that of `keys`, {shapes[0]}"
+                )
             given["value_dtype"] = library.xp.broadcast_to(given["value_dtype"], shapes[0])
         if 0 in given["key_dtype"].shape:
             return
@@ -49,9 +51,8 @@ class _Table(Stored):
         for name in self._open:
             own = dtype_name(given[name].dtype)
             dtypes[name] = "float64" if "float" in own else own if own == "uint64" else "int64"
-        arrays = [
-            converted(name.replace("_dtype", "s"), array, dtypes[name]) for name, array in given.items()
-        ]
+        named = zip(("keys", argument), given.items(), strict=False)
+        arrays = [converted(each, array, dtypes[name]) for each, (name, array) in named]
         if any(facts[name] != dtype for name, dtype in dtypes.items()):
             Stored.__init__(self, self.capacity, self.device, **dtypes)
         self._change("insert", *arrays)
@@ -116,7 +117,7 @@ class Counter(_Map):
 
     def insert(self, keys: Any, counts: Any = None) -> None:
         """Adds its entry of `counts`, or 1, for each time that a key occurs."""
-        self._insert(keys, counts)
+        self._insert(keys, counts, "counts")
 
 
 class HashSet(_Table):

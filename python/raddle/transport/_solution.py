@@ -2,7 +2,6 @@
 
 import json
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy
 
 from raddle._arraylike import as_reals, on_host
 from raddle._arrays import Array, dtype_name
-from raddle._attributes import Json
+from raddle._attributes import Json, number
 from raddle._operator import Operator
 
 _SETTINGS = {"settings": Json}
@@ -57,13 +56,8 @@ class Solution:
             self.library.xp.broadcast_to(masses, (batch, *grid)).reshape(batch, -1)
             for masses, grid in zip((a, b), self.grids, strict=True)
         )
-        if operator.index(iterations) < 1:
-            raise ValueError(f"{name}: `numItermax` is {iterations}, but must be at least 1")
-        self.reg, self.threshold, self._most = (
-            float(reg),
-            float(threshold),
-            min(operator.index(iterations), 2**31 - 1),
-        )
+        most = int(number(f"{name}: `numItermax`", iterations, int, 1, math.inf))
+        self.reg, self.threshold, self._most = float(reg), float(threshold), min(most, 2**31 - 1)
         rows = [_detached(matrix).reshape(-1) for matrix in self.matrices]
         self._costs = rows[0] if len(rows) == 1 else self.library.xp.concatenate(rows)
 

@@ -12,7 +12,7 @@ use raddle_core::DeviceChoice;
 use raddle_vision::{Detection, Detector, DetectorOptions, Picture};
 use serde::Serialize;
 
-use super::terminal::{print_json, say};
+use super::terminal::{is_closed_pipe, print_json, say};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -121,7 +121,12 @@ impl Arguments {
                 .detect(&picture, self.threshold)
                 .map_err(|error| anyhow!("{}: {error}", file.display()))?;
             let (width, height) = picture.size();
-            self.print(&Line { image: &file.to_string_lossy(), width, height, detections: &detections })?;
+            match self.print(&Line { image: &file.to_string_lossy(), width, height, detections: &detections })
+            {
+                // The pictures are still wanted.
+                Err(error) if self.draw.is_some() && is_closed_pipe(&error) => {}
+                printed => printed?,
+            }
             if let Some(folder) = &self.draw {
                 picture.draw(&detections);
                 picture

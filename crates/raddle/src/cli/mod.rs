@@ -25,7 +25,7 @@ mod terminal;
 mod tune;
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 
 use clap::error::ContextKind;
 use clap::parser::ValueSource;
@@ -120,11 +120,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     };
     match result {
         Ok(()) => 0,
-        Err(error)
-            if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == ErrorKind::BrokenPipe) =>
-        {
-            0
-        }
+        Err(error) if terminal::is_closed_pipe(&error) => 0,
         Err(error) => {
             // With standard error closed too, the exit status is all that is left.
             let _ = writeln!(io::stderr(), "error: {error}");

@@ -22,6 +22,11 @@ macro_rules! say {
 }
 pub(crate) use say;
 
+/// Whether the reader of standard output has gone.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 /// Prints one line of JSON.
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     Ok(say!("{}", serde_json::to_string(value)?)?)
