@@ -106,6 +106,35 @@ def test_a4_a_problem_that_proves_nothing_is_refused(tmp_path, result, cause):
     assert written is None and cause in notes and not (tmp_path / "new").exists()
 
 
+def test_each_output_has_its_own_tolerance(tmp_path):
+    kernel("new", problem(tmp_path, "{'coarse': (2 * x).astype('float16'), 'fine': 3 * x}"), tmp_path)
+    source = (tmp_path / "kernel.cu").read_text()
+    assert "3.0f" in source and check(tmp_path)[0]["passed"]
+    (tmp_path / "kernel.cu").write_text(source.replace("3.0f", "3.002f"))
+    assert "`fine`" in check(tmp_path)[0]["rejection"]["reason"]
+
+
+def test_a_copied_candidate_is_judged_by_the_copied_problem(tmp_path):
+    (tmp_path / "first").mkdir()
+    kernel("new", problem(tmp_path / "first", "x * x + 1"), tmp_path / "first/new")
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    problem(tmp_path / "second", "x * x - 1")
+    assert check(tmp_path / "second/new")[0]["rejection"]["stage"] == "result"
+    (tmp_path / "second/problem.py").unlink()
+    assert "cannot read" in check(tmp_path / "second/new")[1]
+
+
+def test_inputs_may_have_the_names_of_a_starter_s_variables(tmp_path):
+    (tmp_path / "problem.py").write_text(
+        "import numpy\nSIZES = {'n': 5}\nNAMES = ('at', 'step', 'total', 'i0', 'r0')\n"
+        "def inputs(n):\n    return {name: numpy.random.randn(n, 20).astype('float32') for name in NAMES}\n"
+        "def reference(at, step, total, i0, r0):\n    return (at * step + total * i0 + r0).sum(1)\n"
+    )
+    kernel("new", tmp_path / "problem.py", tmp_path)
+    verdict, _ = check(tmp_path)
+    assert verdict["passed"], verdict["rejection"]
+
+
 def test_a_kernelbench_problem_is_translated_and_shrunk(tmp_path):
     kernel("new", LAB / "kernelbench_block.py", tmp_path)
     verdict, _ = check(tmp_path)

@@ -76,34 +76,45 @@ class Writer:
     kernels: list[str] = field(default_factory=list)
     launches: list[str] = field(default_factory=list)
 
+    def unused(self, stem: str) -> str:
+        """A name that is no operand's or size's, with or without a number after it."""
+        while any(
+            re.fullmatch(rf"{stem}\d*", name)
+            for name in (*self.pointers, *self.sizes)
+            if name not in self.workspace
+        ):
+            stem += "_"
+        return stem
+
     def store(
         self, label: str, shape: list[str], element: Callable[[Index], str] | Reduction, into: str = ""
     ) -> Lazy:
         """Adds the kernel that computes a tensor into the output `into`, or else into a new workspace."""
-        name, count = into or f"{label}{len(self.workspace)}", product(shape)
+        name, count = into or f"{self.unused(label)}{len(self.workspace)}", product(shape)
         if not into:
             self.pointers[name], self.workspace[name] = "float", product(["4", *shape])
         lanes = 32 if isinstance(element, Reduction) and element.is_shared else 1
-        index, lines = _declared("i", "at", shape)
+        at, step, total = map(self.unused, ("at", "step", "total"))
+        index, lines = _declared(self.unused("i"), at, shape)
         if isinstance(element, Reduction):
-            term, declaration = _declared("r", "step", element.over)
+            term, declaration = _declared(self.unused("r"), step, element.over)
             first, start = (
                 "lane_index()" if lanes > 1 else "0",
                 "0" if element.combine == "Sum" else "-infinity()",
             )
             lines += [
-                f"double total = {start};",
-                f"for (i64 step = {first}; step < {product(element.over)}; step += {lanes}) {{",
+                f"double {total} = {start};",
+                f"for (i64 {step} = {first}; {step} < {product(element.over)}; {step} += {lanes}) {{",
                 *(f"    {line}" for line in declaration),
-                f"    total = {element.combine}{{}}(total, double({element.term(index, term)}));",
+                f"    {total} = {element.combine}{{}}({total}, double({element.term(index, term)}));",
                 "}",
-                *[f"total = warp_reduce(total, {element.combine}{{}});", "if (lane_index() > 0) return;"]
+                *[f"{total} = warp_reduce({total}, {element.combine}{{}});", "if (lane_index() > 0) return;"]
                 * (lanes > 1),
             ]
-        value = "total" if isinstance(element, Reduction) else element(index)
+        value = total if isinstance(element, Reduction) else element(index)
         place = "(i64(blockIdx.x) * THREADS + threadIdx.x)" + " / 32" * (lanes > 1)
-        lines = [f"i64 at = {place};", f"if (at >= {count}) return;", *lines]
-        lines.append(f"{name}[at] = narrow<{self.pointers[name]}>({value});")
+        lines = [f"i64 {at} = {place};", f"if ({at} >= {count}) return;", *lines]
+        lines.append(f"{name}[{at}] = narrow<{self.pointers[name]}>({value});")
         self.add(f"make_{name}", lines, [name], f"ceil_div({product([*shape, str(lanes)])}, BLOCK)")
         return Lazy(shape, lambda index: f"{name}[{flat(index, shape)}]", is_stored=True)
 

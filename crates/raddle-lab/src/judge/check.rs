@@ -27,14 +27,22 @@ pub(super) fn results_in(folder: &Path, workload: &Workload) -> Result<Vec<Tenso
 pub(super) fn agreement(workload: &Workload, draw: &Draw, got: &[Tensor], allowed: f64) -> Heard<f64> {
     match draw.worst(workload, got)? {
         Some((place, off)) if off.share > allowed => {
-            let (name, unwritten) =
-                (&workload.operands[place].name, if off.got.is_nan() { " or unwritten" } else { "" });
-            let (position, got, expected) = (off.position, off.got as f32, off.expected as f32);
-            let reason = format!(
-                "`{name}`{position:?} is {got:e}{unwritten}, but the reference has {expected:e}; the tolerance is {:.1e} of \
-                 that plus its row's root mean square",
-                allowed * draw.tolerance
-            );
+            let (slot, position) = (&workload.operands[place], off.position);
+            let reason = if slot.spec.dtype().roundoff() > 0.0 {
+                let (got, expected) = (off.got as f32, off.expected as f32);
+                format!(
+                    "`{}`{position:?} is {got:e}{}, but the reference has {expected:e}; the tolerance is {:.1e} of \
+                     that plus its row's root mean square",
+                    slot.name,
+                    if got.is_nan() { " or unwritten" } else { "" },
+                    allowed * draw.tolerances[place]
+                )
+            } else {
+                let (name, got, expected) = (&slot.name, off.got, off.expected);
+                format!(
+                    "`{name}`{position:?} is {got}, but the reference has {expected}; integers must be equal"
+                )
+            };
             Err(Stop::at(Stage::Result, reason))
         }
         off => Ok(off.map_or(0.0, |(_, off)| off.share / allowed)),

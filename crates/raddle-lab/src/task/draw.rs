@@ -73,8 +73,8 @@ pub(crate) struct Draw {
     pub inputs: Vec<Tensor>,
     /// Every operand after the call.
     pub expected: Vec<Tensor>,
-    /// See [`Case::tolerance`](raddle_core::check::Case::tolerance).
-    pub tolerance: f64,
+    /// For each operand; see [`Case::tolerance`](raddle_core::check::Case::tolerance).
+    pub tolerances: Vec<f64>,
     /// Whether an output whose rows are too short to give a scale is taken as one row.
     pub pools_short_rows: bool,
 }
@@ -93,7 +93,7 @@ impl Draw {
             if is_pooled {
                 pair = pair.map(|tensor| tensor.span());
             }
-            let Some(mut deviation) = worst(&pair[0], &pair[1], self.tolerance)? else { continue };
+            let Some(mut deviation) = worst(&pair[0], &pair[1], self.tolerances[place])? else { continue };
             if is_pooled {
                 let (index, strides) = (deviation.position[0], slot.spec.strides());
                 deviation.position =
@@ -147,8 +147,9 @@ impl Task {
             match self.solve(workload, inputs)? {
                 Ok(mut draw) => {
                     // The same roundings in a sum weigh more when its terms share a large part.
-                    if style == Style::Shifted && draw.tolerance > 0.0 {
-                        draw.tolerance = draw.tolerance.max(2e-4);
+                    if style == Style::Shifted {
+                        let inexact = draw.tolerances.iter_mut().filter(|tolerance| **tolerance > 0.0);
+                        inexact.for_each(|tolerance| *tolerance = tolerance.max(2e-4));
                     }
                     return Ok(Ok(draw));
                 }

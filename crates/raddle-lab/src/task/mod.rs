@@ -48,7 +48,8 @@ fn registered(name: &str) -> Option<&'static Registered> {
 impl Task {
     /// The operator of that name, or else the problem at that path from `folder`.
     pub fn open(subject: &str, folder: &Path) -> Result<Self> {
-        match registered(subject).is_none() && folder.join(subject).exists() {
+        let is_path = subject.contains(['/', '.']) || folder.join(subject).exists();
+        match registered(subject).is_none() && is_path {
             true => Self::problem(&folder.join(subject)),
             false => Self::operator(subject),
         }
@@ -165,8 +166,16 @@ impl Task {
     pub fn starter(&self) -> Result<Candidate> {
         match &self.subject {
             Subject::Operator(_) => starters::of_operator(self),
-            Subject::Problem(problem) => problem.starter(&self.targets),
+            Subject::Problem(problem) => problem.starter(&self.targets, None),
         }
+    }
+
+    /// Writes that into `folder`. It finds a problem from there, so the two can be copied or moved together.
+    pub fn write_starter(&self, folder: &Path) -> Result<()> {
+        let Some(problem) = self.as_problem() else { return self.starter()?.write(folder) };
+        let made = std::fs::create_dir_all(folder).and_then(|()| folder.canonicalize());
+        let made = made.map_err(|cause| invalid!("cannot write to {}: {cause}", folder.display()))?;
+        problem.starter(&self.targets, Some(&made))?.write(folder)
     }
 
     /// What is to be computed and on which calls, in Markdown, for someone who is to write a kernel.

@@ -172,5 +172,6 @@ pub(super) fn solve(case: &Case, inputs: Vec<Tensor>) -> Result<Draw> {
     });
     let given = Case { inputs: recipes.collect::<Result<_>>()?, ..case.clone() };
     let (inputs, expected) = Checker::new(&given, 0)?.into_tensors();
-    Ok(Draw { inputs, expected, tolerance: case.tolerance, pools_short_rows: false })
+    let tolerances = vec![case.tolerance; expected.len()];
+    Ok(Draw { inputs, expected, tolerances, pools_short_rows: false })
 }

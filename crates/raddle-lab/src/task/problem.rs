@@ -185,27 +185,37 @@ impl Problem {
                 outputs.iter().map(|slot| files::load(&slot.spec, folder, &format!("{}.{kind}", slot.name)));
             inputs.iter().cloned().map(Ok).chain(results).collect::<Result<Vec<_>>>()
         });
-        let mut draw = Draw { inputs, expected: expected?, tolerance: 1.0, pools_short_rows: true };
-        let spacing = outputs.iter().map(|slot| slot.spec.dtype().spacing()).fold(0.0, f64::max);
-        let error = draw.share(workload, &honest?)?;
-        // One rounding of the result is in the spacing already.
-        draw.tolerance = spacing + F32_SUMS + SLACK * (error - spacing).max(error / SLACK);
-        if draw.tolerance > LOOSEST_TOLERANCE {
-            return Ok(Err(format!(
-                "at its own precision the reference is {:.0}% from its result in f64, so rounding decides the answer",
-                100.0 * error.min(9.99)
-            )));
+        let (first_output, tolerances, honest) = (inputs.len(), vec![1.0; workload.operands.len()], honest?);
+        let mut draw = Draw { inputs, expected: expected?, tolerances, pools_short_rows: true };
+        // Each output has its own, so that a 16-bit one does not excuse an f32 one.
+        for (place, slot) in workload.operands.iter().enumerate().skip(first_output) {
+            let mut got = draw.expected.clone();
+            got[place] = honest[place].clone();
+            let (error, spacing) = (draw.share(workload, &got)?, slot.spec.dtype().spacing());
+            // One rounding of the result is in the spacing already.
+            draw.tolerances[place] = spacing + F32_SUMS + SLACK * (error - spacing).max(error / SLACK);
+            if draw.tolerances[place] > LOOSEST_TOLERANCE {
+                return Ok(Err(format!(
+                    "at its own precision the reference's `{}` is {:.0}% from its result in f64, so rounding decides the answer",
+                    slot.name,
+                    100.0 * error.min(9.99)
+                )));
+            }
         }
         Ok(Ok(draw))
     }
 
-    pub fn starter(&self, targets: &[Workload]) -> Result<Candidate> {
+    /// Its plan names the problem from `folder`, which must be canonical, or else by its whole path.
+    pub fn starter(&self, targets: &[Workload], folder: Option<&Path>) -> Result<Candidate> {
         let (written, gap): (Candidate, Option<String>) =
             self.ask_about(&targets[0], json!({"do": "lower"}))?;
         if let Some(gap) = gap {
             tracing::warn!("kernel.cu has the operands and an empty body, as {gap}");
         }
-        let subject = json!(self.path.to_string_lossy());
+        let relative = folder.and_then(|folder| pathdiff::diff_paths(&self.path, folder));
+        // A bare name could be an operator's.
+        let marked = |path: PathBuf| if path.starts_with("..") { path } else { Path::new(".").join(path) };
+        let subject = json!(relative.map_or(self.path.clone(), marked).to_string_lossy());
         Ok(Candidate { plan: format!("version = 1\nfor = {subject}\n{}", written.plan), ..written })
     }
 

@@ -80,7 +80,8 @@ impl Confined {
         let inspection = self.compiler.inspect(&launch.kernel(source), self.arch).map_err(|log| {
             let mut reason = shortened(&log);
             if let (true, Ok(command)) = (log.contains("cannot open source file"), self.compiler.header_command()) {
-                reason += "\nA candidate has device code only. If that is a header of the CUDA toolkit, install it with:\n  ";
+                reason += "\nA candidate has device code only, and takes C++'s headers as in <cuda/std/type_traits>.";
+                reason += " If that is a header of the CUDA toolkit, install it with:\n  ";
                 reason += &command;
             }
             Failure::at(Stage::Compile, reason)

@@ -202,7 +202,7 @@ pub fn report(verdict: &Verdict, as_json: bool) -> Result<()> {
 
 pub fn new(subject: &str, folder: &Path, as_json: bool) -> Result<()> {
     let task = Task::open(subject, Path::new(""))?;
-    task.starter()?.write(folder)?;
+    task.write_starter(folder)?;
     if as_json {
         return print_json(&json!({"folder": folder.to_string_lossy(), "statement": task.statement()}));
     }
@@ -210,6 +210,6 @@ pub fn new(subject: &str, folder: &Path, as_json: bool) -> Result<()> {
     Ok(say!(
         "{}\nEdit kernel.cu and kernel.toml, and run: raddle kernel check {}",
         task.statement(),
-        path.display()
+        shlex::try_quote(&path.to_string_lossy())?
     )?)
 }
